@@ -1,0 +1,1 @@
+"""Turns GpuNodes into ResourceSlices."""

@@ -1,0 +1,3 @@
+"""What the controller, the kubelet plugin and the MPS supervisor share."""
+
+__version__ = "0.1.0"

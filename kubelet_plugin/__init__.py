@@ -1,0 +1,1 @@
+"""Reports the GPUs of one node, and prepares claims for its kubelet."""

@@ -1,0 +1,1 @@
+"""The objects that the plugin creates for an MPS control daemon, as YAML."""
