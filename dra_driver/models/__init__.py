@@ -1,0 +1,1 @@
+"""Frozen models of devices, GpuNodes, claims and their configs."""

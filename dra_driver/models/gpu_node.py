@@ -1,0 +1,23 @@
+"""The status of a GpuNode: what a node's plugin tells the controller and the operator."""
+
+from dra_driver.models.base import Model
+from dra_driver.models.inventory import Fault, Inventory
+from dra_driver.problems import Problem
+
+
+class PluginPod(Model):
+    name: str
+    uid: str
+
+
+class GpuNodeStatus(Model):
+    # Whether the node's devices may be offered. If not, `reason` is that of the first problem.
+    ready: bool = False
+    reason: str = ""
+    problems: tuple[Problem, ...] = ()
+    gpu_count: int = 0
+    driver_root: str | None = None
+    inventory: Inventory = Inventory()
+    faults: tuple[Fault, ...] = ()
+    # None for a plugin outside any pod, which clears `ready` when it stops.
+    plugin_pod: PluginPod | None = None

@@ -1,0 +1,16 @@
+"""Names that more than one part of the driver, or a user's manifest, depends on."""
+
+DRIVER_NAME = "gpu.nvidia.com"
+API_GROUP = "dra-driver.internal"
+
+# On every MPS control daemon's Deployment, disruption budget and pod.
+COMPONENT_LABEL = "app.kubernetes.io/component"
+MPS_COMPONENT = "mps-control-daemon"
+NODE_LABEL = f"{API_GROUP}/node"
+CLAIM_UID_LABEL = f"{API_GROUP}/claim-uid"
+
+# The value of COMPONENT_LABEL on the plugin's pods.
+PLUGIN_COMPONENT = "kubelet-plugin"
+
+# Where an MPS daemon and its clients both see their pipe folder.
+MPS_PIPE_DIRECTORY = "/tmp/nvidia-mps"
