@@ -1,0 +1,1 @@
+"""A small Kubernetes client that speaks plain JSON."""

@@ -1,0 +1,226 @@
+"""The verbs of the Kubernetes API, with the one retry policy of the driver."""
+
+import json
+import random
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_before_delay
+
+from dra_driver.kube import errors
+from dra_driver.kube.resources import Resource
+from dra_driver.kube.transport import Json, Transport, error_for
+
+__all__ = ["Json", "KubeClient", "Watch", "backoff_seconds"]
+
+DEFAULT_BUDGET_SECONDS = 15.0
+_ATTEMPT_SECONDS = 10.0
+_PAGE_SIZE = 500
+
+
+def backoff_seconds(failures: int, ceiling_seconds: float = 5.0) -> float:
+    """Exponential, with jitter, so that thousands of nodes do not retry in step."""
+    return min(ceiling_seconds, 0.1 * 2.0 ** min(failures, 20)) * random.uniform(0.5, 1)
+
+
+class KubeClient:
+    """Safe to share between threads.
+
+    A call is retried while the server is `Unavailable`, until `deadline`, a `time.monotonic()`
+    value that defaults to 15 s from now. A retried `create` can meet its own first attempt, so
+    its caller must expect `Conflict`.
+    """
+
+    def __init__(self, kubeconfig: str | None = None, context: str | None = None) -> None:
+        self._transport = Transport(kubeconfig, context)
+
+    def request(
+        self, method: str, path: str, body: Json | None = None, *, deadline: float | None = None
+    ) -> Json:
+        end = time.monotonic() + DEFAULT_BUDGET_SECONDS if deadline is None else deadline
+
+        def attempt() -> Json:
+            timeout = max(0.1, min(_ATTEMPT_SECONDS, end - time.monotonic()))
+            response = self._transport.send(method, path, body=body, timeout_seconds=timeout)
+            try:
+                return dict(json.loads(response.data))
+            except (ValueError, TypeError) as error:
+                raise errors.Unavailable("the API server's answer is not JSON") from error
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(errors.Unavailable),
+            wait=_wait,
+            stop=stop_before_delay(end - time.monotonic()),
+            reraise=True,
+        )
+        return retrying(attempt)
+
+    def get(
+        self,
+        resource: Resource,
+        name: str,
+        namespace: str | None = None,
+        *,
+        deadline: float | None = None,
+    ) -> Json:
+        return self.request("GET", resource.path(namespace, name), deadline=deadline)
+
+    def find(
+        self,
+        resource: Resource,
+        name: str,
+        namespace: str | None = None,
+        *,
+        deadline: float | None = None,
+    ) -> Json | None:
+        """None only where the server says that the object does not exist."""
+        try:
+            return self.get(resource, name, namespace, deadline=deadline)
+        except errors.NotFound:
+            return None
+
+    def pages(
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        labels: str = "",
+        fields: str = "",
+        deadline: float | None = None,
+    ) -> Iterator[Json]:
+        token = ""
+        while True:
+            query = _query(
+                labelSelector=labels, fieldSelector=fields, limit=_PAGE_SIZE, **{"continue": token}
+            )
+            page = self.request("GET", resource.path(namespace) + query, deadline=deadline)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+
+    def list(
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        labels: str = "",
+        fields: str = "",
+        deadline: float | None = None,
+    ) -> Iterator[Json]:
+        for page in self.pages(
+            resource, namespace, labels=labels, fields=fields, deadline=deadline
+        ):
+            yield from page["items"] or ()
+
+    def create(
+        self,
+        resource: Resource,
+        body: Json,
+        *,
+        dry_run: bool = False,
+        deadline: float | None = None,
+    ) -> Json:
+        path = resource.path(body["metadata"].get("namespace"))
+        query = _query(dryRun="All" if dry_run else "")
+        return self.request("POST", path + query, body, deadline=deadline)
+
+    def replace(self, resource: Resource, body: Json, *, deadline: float | None = None) -> Json:
+        path = resource.path(body["metadata"].get("namespace"), body["metadata"]["name"])
+        return self.request("PUT", path, body, deadline=deadline)
+
+    def patch(
+        self,
+        resource: Resource,
+        name: str,
+        changes: Json,
+        namespace: str | None = None,
+        *,
+        deadline: float | None = None,
+    ) -> Json:
+        """A JSON merge patch."""
+        return self.request("PATCH", resource.path(namespace, name), changes, deadline=deadline)
+
+    def delete(
+        self,
+        resource: Resource,
+        name: str,
+        namespace: str | None = None,
+        *,
+        uid: str | None = None,
+        propagation: str = "Background",
+        deadline: float | None = None,
+    ) -> None:
+        """Succeeds if the object is gone already. With `uid`, a successor gives `Conflict`."""
+        options: Json = {"propagationPolicy": propagation}
+        if uid:
+            options["preconditions"] = {"uid": uid}
+        with suppress(errors.NotFound):
+            self.request("DELETE", resource.path(namespace, name), options, deadline=deadline)
+
+    def watch(
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        version: str,
+        labels: str = "",
+        fields: str = "",
+        silence_seconds: float,
+    ) -> "Watch":
+        """One attempt. Use an `Informer`, which keeps watching."""
+        query = _query(
+            watch="true",
+            allowWatchBookmarks="true",
+            resourceVersion=version,
+            labelSelector=labels,
+            fieldSelector=fields,
+            timeoutSeconds=random.randint(300, 600),
+        )
+        path = resource.path(namespace) + query
+        return Watch(
+            self._transport.send("GET", path, timeout_seconds=silence_seconds, stream=True)
+        )
+
+
+class Watch:
+    """Yields (type, object), and ends when the server does, or has been silent for too long."""
+
+    def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
+        self._response = response
+
+    def __iter__(self) -> Iterator[tuple[str, Json]]:
+        pending = b""
+        try:
+            for chunk in self._response.stream():
+                *lines, pending = (pending + chunk).split(b"\n")
+                for event in map(json.loads, filter(None, lines)):
+                    if event["type"] == "ERROR":
+                        raise error_for(event["object"].get("code", 500), event["object"])
+                    yield event["type"], event["object"]
+        except urllib3.exceptions.ReadTimeoutError:
+            return
+        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            raise errors.Unavailable(f"a watch broke: {error}") from error
+        finally:
+            self._response.close()
+            self._response.release_conn()
+
+    def interrupt(self) -> None:
+        """End the iteration from another thread."""
+        with suppress(ValueError, RuntimeError, OSError):
+            self._response.shutdown()
+
+
+def _wait(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.retry_after_seconds if isinstance(error, errors.Unavailable) else 0
+    return asked + backoff_seconds(state.attempt_number - 1)
+
+
+def _query(**values: Any) -> str:
+    given = {key: value for key, value in values.items() if value}
+    return "?" + urlencode(given) if given else ""

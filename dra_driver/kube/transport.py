@@ -1,0 +1,107 @@
+"""One HTTP exchange with the API server. Only this module imports the `kubernetes` package."""
+
+import json
+from typing import Any
+
+import urllib3
+from kubernetes import config
+from kubernetes.client import Configuration
+from kubernetes.client.rest import RESTClientObject
+
+from dra_driver import __version__
+from dra_driver.kube import errors
+
+Json = dict[str, Any]
+
+
+class Transport:
+    def __init__(self, kubeconfig: str | None, context: str | None = None) -> None:
+        self._kubeconfig, self._context = kubeconfig, context
+        self._connect()
+
+    def _connect(self) -> None:
+        settings = Configuration()
+        try:
+            self._load_credentials(settings)
+        except Exception as error:  # the loaders let YAML, file and key errors through
+            raise errors.CredentialsError(
+                f"cannot load Kubernetes credentials ({error}); "
+                "set KUBECONFIG to a kubeconfig file, or run in a pod with a service account"
+            ) from error
+        settings.retries = False
+        settings.connection_pool_maxsize = 32
+        self._pool: urllib3.PoolManager = RESTClientObject(settings).pool_manager
+        self._settings = settings
+
+    def _load_credentials(self, settings: Any) -> None:
+        if not (self._kubeconfig or self._context):
+            try:
+                config.load_incluster_config(settings)
+                return
+            except config.ConfigException:
+                pass
+        config.load_kube_config(self._kubeconfig, self._context, settings, persist_config=False)
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        *,
+        timeout_seconds: float,
+        body: Json | None = None,
+        stream: bool = False,
+    ) -> urllib3.BaseHTTPResponse:
+        headers = {"Accept": "application/json", "User-Agent": f"gpu-dra-driver/{__version__}"}
+        if body is not None:
+            merge = method == "PATCH"
+            headers["Content-Type"] = f"application/{'merge-patch+' if merge else ''}json"
+        try:
+            # Reading the settings is what renews a token that is due.
+            token = self._settings.auth_settings().get("BearerToken")
+            if token and token["value"]:
+                headers["Authorization"] = token["value"].strip()
+            response = self._pool.request(
+                method,
+                self._settings.host.rstrip("/") + path,
+                body=None if body is None else json.dumps(body).encode(),
+                headers=headers,
+                timeout=urllib3.Timeout(total=timeout_seconds),
+                preload_content=not stream,
+            )
+            if response.status >= 300:
+                raise self._refusal(response)
+        except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
+            raise errors.Unavailable(f"the API server did not answer: {error}") from error
+        return response
+
+    def _refusal(self, response: urllib3.BaseHTTPResponse) -> errors.ApiError:
+        if response.status == 401:
+            try:
+                self._connect()  # the token may have been rotated before it was due
+            except errors.CredentialsError as error:
+                return errors.Unavailable(str(error), 401)
+        try:
+            status = json.loads(response.data)
+        except ValueError:
+            status = None
+        if not isinstance(status, dict):
+            status = {"message": response.data[:200].decode(errors="replace").strip()}
+        wait = response.headers.get("Retry-After", "")
+        return error_for(response.status, status, int(wait) if wait.isdecimal() else 0)
+
+
+def error_for(code: int, status: Json, retry_after_seconds: float = 0) -> errors.ApiError:
+    message = str(status.get("message") or f"HTTP {code}")
+    if code == 404:
+        # A proxy's 404, or one for an API that is not up yet, names no object.
+        about_an_object = (status.get("details") or {}).get("name")
+        return (errors.NotFound if about_an_object else errors.NotServed)(message, code)
+    if code == 409:
+        return errors.Conflict(message, code)
+    if code == 410:
+        return errors.Expired(message, code)
+    if code in (401, 408, 429) or code >= 500:
+        return errors.Unavailable(
+            f"the API server answered {code}: {message}", code, retry_after_seconds
+        )
+    return errors.ApiError(message, code)
