@@ -1,0 +1,1 @@
+"""Runs NVIDIA's MPS control daemon and keeps it within its limits. Standard library only."""
