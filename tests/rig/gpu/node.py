@@ -1,0 +1,224 @@
+"""A node's simulated GPUs, as a test sets them up, reads them and breaks them."""
+
+import os
+import uuid
+from enum import IntEnum
+from pathlib import Path
+
+from tests.rig.gpu import kernel, mig, state
+from tests.rig.gpu.mig import HardwareRefusal
+from tests.rig.gpu.presets import MIB
+
+_ECC_EVENT, _XID_EVENT = 0x2, 0x8
+_HANG = _ALL = -1
+
+
+class NvmlCode(IntEnum):
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    NOT_FOUND = 6
+    DRIVER_NOT_LOADED = 9
+    GPU_IS_LOST = 15
+    RESET_REQUIRED = 16
+    VERSION_MISMATCH = 18
+    IN_USE = 19
+    UNKNOWN = 999
+
+
+class SimulatedGpus:
+    """All state is in the folder. A `gpu` argument is an index or a UUID."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    @classmethod
+    def create(cls, folder, gpus, driver_version=None, cuda_version=12040):
+        """With no `driver_version`, a library of any version matches the node."""
+        node = cls(folder)
+        node.folder.mkdir(parents=True, exist_ok=True)
+        for name in ("faults", "events", "held", "node-roots"):
+            state.write_rows(node.folder / name, [])
+        for index, spec in enumerate(gpus):
+            _create_gpu(node.folder / f"gpu{index}", index, spec)
+            if spec.mig is not None:
+                node.set_mig(index, spec.mig)
+        facts = {"gpus": len(gpus), "cuda": cuda_version, "owner": os.geteuid()}
+        state.update_facts(node.folder, facts | {"boot-id": uuid.uuid4()})
+        node.load_driver(driver_version)
+        return node
+
+    # Reading
+
+    @property
+    def env(self):
+        return {"SIMULATED_GPU_DIR": str(self.folder)}
+
+    @property
+    def boot_id(self):
+        return state.read_facts(self.folder)["boot-id"]
+
+    @property
+    def uuids(self):
+        return [state.read_facts(folder)["uuid"] for folder in self._gpu_folders()]
+
+    def mig_uuids(self, gpu):
+        return [instance.uuid for instance in mig.read_instances(self._folder_of(gpu))]
+
+    def compute_mode(self, gpu):
+        """0 is default, 2 prohibited and 3 exclusive process."""
+        return int((self._folder_of(gpu) / "compute-mode").read_text())
+
+    def time_slice(self, gpu):
+        return int((self._folder_of(gpu) / "time-slice").read_text())
+
+    def is_held(self, gpu=None):
+        """Whether a process on this kernel has NVML open, or has this GPU open."""
+        return state.is_locked((self.folder if gpu is None else self._folder_of(gpu)) / "held")
+
+    def write_kernel_files(self, node_root):
+        gpus = [state.read_facts(folder) for folder in self._gpu_folders()]
+        kernel.write_kernel_files(Path(node_root), self.boot_id, gpus)
+        state.append_row(self.folder / "node-roots", [Path(node_root).absolute()])
+
+    # What an operator does
+
+    def load_driver(self, version=None):
+        state.update_facts(self.folder, {"loaded": 1, "version": version})
+
+    def unload_driver(self, force=False):
+        if self.is_held() and not force:
+            raise HardwareRefusal("module nvidia is in use")
+        state.update_facts(self.folder, {"loaded": 0})
+        for index in self._indices():
+            self.reset(index, force=True)
+
+    def set_compute_mode(self, gpu, mode):
+        state.write_setting(self._folder_of(gpu) / "compute-mode", mode)
+
+    def set_mig(self, gpu, shapes):
+        """Replace the GPU's instances. None turns MIG mode off."""
+        folder = self._folder_of(gpu)
+        if shapes is not None and not mig.read_profiles(folder):
+            raise HardwareRefusal("this GPU has no MIG")
+        state.write_rows(folder / "instances", [])
+        state.write_setting(folder / "mig-mode", shapes is not None)
+        for shape in shapes or ():
+            self.add_mig(gpu, shape)
+
+    def add_mig(self, gpu, shape, compute_slices=None):
+        """Return the new MIG devices' UUIDs: one, unless `compute_slices` lists several sizes."""
+        folder = self._folder_of(gpu)
+        if (folder / "mig-mode").read_text() != "1":
+            raise HardwareRefusal("MIG mode is off")
+        return [instance.uuid for instance in mig.add_instance(folder, shape, compute_slices)]
+
+    def remove_mig(self, gpu, mig_uuid):
+        mig.remove_instance(self._folder_of(gpu), mig_uuid)
+
+    def reset(self, gpu, force=False):
+        """As `nvidia-smi --gpu-reset`, which also brings back a lost GPU here."""
+        if self.is_held(gpu) and not force:
+            raise HardwareRefusal(f"GPU {gpu} is in use by another process")
+        folder = self._folder_of(gpu)
+        sound = dict.fromkeys(("lost", "removed", "reset-required", "recovery-action"))
+        has_ecc = "ecc-errors" in state.read_facts(folder)
+        state.write_setting(folder / "compute-mode", 0)
+        state.write_setting(folder / "time-slice", 0)
+        state.update_facts(folder, sound | {"ecc-errors": 0 if has_ecc else None})
+
+    def reboot(self):
+        """Settings and faults go. MIG instances stay, as if a boot script made them again."""
+        self.clear_faults()
+        for index in self._indices():
+            self.reset(index, force=True)
+        state.update_facts(self.folder, {"boot-id": uuid.uuid4()})
+        for node_root in (self.folder / "node-roots").read_text().splitlines():
+            kernel.write_file(Path(node_root) / kernel.BOOT_ID, f"{self.boot_id}\n")
+
+    # Faults
+
+    def fail(self, function, code, gpu=None):
+        """Make `function` ("nvmlDeviceGetName", "compute-policy", "*") return `code`."""
+        index = _ALL if gpu is None else self._index_of(gpu)
+        state.append_row(self.folder / "faults", [function, index, int(code)])
+
+    def hang(self, function, gpu=None):
+        self.fail(function, _HANG, gpu)
+
+    def clear_faults(self):
+        """Undo every `fail` and `hang`. The faults below last until `reset`."""
+        state.write_rows(self.folder / "faults", [])
+
+    def xid(self, gpu, number, mig_uuid=None):
+        """Raise an XID on the GPU, or on the GPU instance that holds one of its MIG devices."""
+        instance_id = _ALL
+        if mig_uuid is not None:
+            instances = mig.read_instances(self._folder_of(gpu))
+            (instance_id,) = (i.gpu_instance_id for i in instances if i.uuid == mig_uuid)
+        self._raise_event(gpu, _XID_EVENT, number, instance_id)
+
+    def double_bit_ecc(self, gpu, contained=False):
+        """An uncorrectable memory error. If `contained`, it stops one application: XID 94."""
+        folder = self._folder_of(gpu)
+        facts = state.read_facts(folder)
+        if "ecc-errors" not in facts:
+            raise HardwareRefusal("this GPU has no ECC")
+        counters = ("ecc-errors", "lifetime-ecc-errors")
+        state.update_facts(folder, {name: int(facts[name]) + 1 for name in counters})
+        if not contained:
+            self._raise_event(gpu, _ECC_EVENT, 0)
+        self.xid(gpu, 94 if contained else 48)
+
+    def lose(self, gpu, removed=False):
+        """The GPU falls off the bus. If `removed`, NVML no longer even counts it."""
+        state.update_facts(self._folder_of(gpu), {"lost": 1, "removed": int(removed)})
+        self.xid(gpu, 79)
+
+    def require_reset(self, gpu, still_answers=False):
+        """If it `still_answers`, only the recovery action of drivers from 565 on shows it."""
+        facts = {"recovery-action": 1, "reset-required": int(not still_answers)}
+        state.update_facts(self._folder_of(gpu), facts)
+
+    def _raise_event(self, gpu, kind, data, instance_id=_ALL):
+        row = [self._index_of(gpu), kind, data, instance_id, _ALL]
+        state.append_row(self.folder / "events", row)
+
+    def _indices(self):
+        return range(int(state.read_facts(self.folder)["gpus"]))
+
+    def _gpu_folders(self):
+        return [self._folder_of(index) for index in self._indices()]
+
+    def _index_of(self, gpu):
+        return gpu if isinstance(gpu, int) else self.uuids.index(gpu)
+
+    def _folder_of(self, gpu):
+        return self.folder / f"gpu{self._index_of(gpu)}"
+
+
+def _create_gpu(folder, index, spec):
+    folder.mkdir(exist_ok=True)
+    facts = {
+        "uuid": spec.uuid or f"GPU-{uuid.uuid4()}",
+        "name": spec.name,
+        "minor": index if spec.minor is None else spec.minor,
+        "brand": spec.brand,
+        "architecture": spec.architecture,
+        "compute-major": spec.compute_capability[0],
+        "compute-minor": spec.compute_capability[1],
+        "memory": spec.memory_mib and spec.memory_mib * MIB,
+        "addressing-mode": spec.addressing_mode,
+        "pci-bus": 0x3B + 4 * index,
+        "numa-node": spec.numa_node,
+        "max-mig-devices": 7 if spec.profiles else 0,
+        "parent-memory-denied": int(spec.parent_memory_denied),
+        "ecc-errors": 0 if spec.ecc else None,
+        "lifetime-ecc-errors": 0 if spec.ecc else None,
+    }
+    (folder / "facts").unlink(missing_ok=True)
+    state.update_facts(folder, facts)
+    mig.write_profiles(folder, spec.profiles)
+    for name in ("instances", "held"):
+        state.write_rows(folder / name, [])
+    for name in ("compute-mode", "time-slice", "mig-mode"):
+        state.write_setting(folder / name, 0)
