@@ -14,3 +14,12 @@ PLUGIN_COMPONENT = "kubelet-plugin"
 
 # Where an MPS daemon and its clients both see their pipe folder.
 MPS_PIPE_DIRECTORY = "/tmp/nvidia-mps"
+
+
+def node_label_value(node_name: str) -> str:
+    """A node's name can have 253 characters, a label's value only 63."""
+    if len(node_name) <= 63:
+        return node_name
+    import hashlib  # not at the top: it would cost the supervisor 3 MiB
+
+    return f"{node_name[:50]}-{hashlib.sha256(node_name.encode()).hexdigest()[:12]}"

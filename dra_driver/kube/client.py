@@ -1,6 +1,5 @@
 """The verbs of the Kubernetes API, with the one retry policy of the driver."""
 
-import json
 import random
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import urllib3
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_before_delay
 
 from dra_driver.kube import errors
+from dra_driver.kube.decoding import decode
 from dra_driver.kube.resources import Resource
 from dra_driver.kube.transport import Json, Transport, error_for
 
@@ -47,7 +47,7 @@ class KubeClient:
             timeout = max(0.1, min(_ATTEMPT_SECONDS, end - time.monotonic()))
             response = self._transport.send(method, path, body=body, timeout_seconds=timeout)
             try:
-                return dict(json.loads(response.data))
+                return dict(decode(response.data))
             except (ValueError, TypeError) as error:
                 raise errors.Unavailable("the API server's answer is not JSON") from error
 
@@ -152,10 +152,13 @@ class KubeClient:
         *,
         uid: str | None = None,
         propagation: str = "Background",
+        grace_seconds: int | None = None,
         deadline: float | None = None,
     ) -> None:
         """Succeeds if the object is gone already. With `uid`, a successor gives `Conflict`."""
         options: Json = {"propagationPolicy": propagation}
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
         if uid:
             options["preconditions"] = {"uid": uid}
         with suppress(errors.NotFound):
@@ -197,7 +200,7 @@ class Watch:
         try:
             for chunk in self._response.stream():
                 *lines, pending = (pending + chunk).split(b"\n")
-                for event in map(json.loads, filter(None, lines)):
+                for event in map(decode, filter(None, lines)):
                     if event["type"] == "ERROR":
                         raise error_for(event["object"].get("code", 500), event["object"])
                     yield event["type"], event["object"]

@@ -1,0 +1,65 @@
+"""What the driver reads of a ResourceClaim. Its status has one shape in every API version."""
+
+from typing import Any
+
+from dra_driver.models.base import Model
+from dra_driver.names import DRIVER_NAME
+
+
+class ClaimRef(Model):
+    uid: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.name else self.uid
+
+
+class AllocatedDevice(Model):
+    request: str  # `request`, or `request/subrequest`
+    pool: str
+    device: str
+    admin_access: bool = False
+
+    @property
+    def main_request(self) -> str:
+        """What a container names."""
+        return self.request.partition("/")[0]
+
+
+class ConfigEntry(Model):
+    from_class: bool
+    requests: tuple[str, ...]
+    parameters: Any  # a tenant's text, unchecked
+
+
+class Claim(Model):
+    """Other drivers' devices and configs are left out."""
+
+    ref: ClaimRef
+    allocated: bool
+    devices: tuple[AllocatedDevice, ...]
+    configs: tuple[ConfigEntry, ...]
+
+    @classmethod
+    def from_api(cls, claim: dict[str, Any]) -> "Claim":
+        allocation = (claim.get("status") or {}).get("allocation")
+        devices = (allocation or {}).get("devices") or {}
+        return cls(
+            ref=ClaimRef.model_validate(claim["metadata"]),
+            allocated=allocation is not None,
+            devices=tuple(
+                AllocatedDevice.model_validate(result)
+                for result in devices.get("results") or ()
+                if result["driver"] == DRIVER_NAME
+            ),
+            configs=tuple(
+                ConfigEntry(
+                    from_class=entry.get("source") == "FromClass",
+                    requests=entry.get("requests") or (),
+                    parameters=entry["opaque"].get("parameters"),
+                )
+                for entry in devices.get("config") or ()
+                if (entry.get("opaque") or {}).get("driver") == DRIVER_NAME
+            ),
+        )

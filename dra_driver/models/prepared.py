@@ -1,0 +1,80 @@
+"""The record of one claim on a node: enough to finish preparing it, and to undo it."""
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import ConfigDict, StringConstraints
+
+from dra_driver.models.base import Model
+from dra_driver.models.claims import AllocatedDevice, ClaimRef
+
+# Ids become parts of paths and of object names.
+ID_PATTERN = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+Id = Annotated[str, StringConstraints(pattern=f"^{ID_PATTERN}$")]
+
+
+class Stored(Model):
+    """Keeps a later release's fields, so that they survive a rollback."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Phase(StrEnum):
+    PREPARING = "Preparing"
+    PREPARED = "Prepared"
+    RELEASING = "Releasing"
+
+
+class Limits(Stored):
+    thread_percentage: int | None = None
+    memory_mib: dict[str, int] = {}  # by device UUID
+
+
+class Daemon(Stored):
+    """One MPS control daemon."""
+
+    id: Id
+    uuids: tuple[str, ...] = ()  # sorted; its CUDA_VISIBLE_DEVICES
+    limits: Limits = Limits()
+    multi_user: bool = False
+    shm_mib: int = 64
+
+
+class GpuSetting(Stored):
+    """What the claim changes on one GPU."""
+
+    uuid: str
+    compute_mode: int
+    previous_compute_mode: int = 0
+    time_slice: int = 0
+
+
+class PreparedDevice(Stored):
+    allocation: AllocatedDevice
+    uuid: str
+    gpu_uuid: str  # the parent's, for a MIG device
+    cdi_name: str
+    daemon_id: Id | None = None
+
+
+class PreparedClaim(Stored):
+    ref: ClaimRef
+    boot_id: str
+    phase: Phase
+    devices: tuple[PreparedDevice, ...] = ()
+    daemons: tuple[Daemon, ...] = ()
+    settings: tuple[GpuSetting, ...] = ()
+    # Pieced together from what was found on the node: good for undoing, not for repairing.
+    salvaged: bool = False
+
+    @cached_property
+    def held_gpus(self) -> frozenset[str]:
+        return frozenset(d.gpu_uuid for d in self.devices if not d.allocation.admin_access)
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.daemons or self.settings)
+
+    def in_phase(self, phase: Phase) -> "PreparedClaim":
+        return self.model_copy(update={"phase": phase})

@@ -1,0 +1,1 @@
+"""What the plugin leaves on a node, shared with `gpu-dra cleanup`."""

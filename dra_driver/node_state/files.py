@@ -1,0 +1,41 @@
+"""Replacing a file so that a reader, or a crash, sees the old one or the new one."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from dra_driver.node_state.reasons import StateReason
+from dra_driver.problems import ProblemError
+
+TEMPORARY_SUFFIX = ".tmp"
+
+
+def replace_file(path: Path, data: bytes, *, durable: bool, mode: int = 0o600) -> None:
+    """The caller makes sure that no other thread writes `path`."""
+    temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        with open(os.open(temporary, flags, mode), "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+        if durable:
+            folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+    except OSError as error:
+        with suppress(OSError):
+            temporary.unlink()
+        raise not_writable(path, error) from error
+
+
+def not_writable(path: Path, error: OSError) -> ProblemError:
+    return ProblemError(
+        StateReason.NOT_WRITABLE,
+        f"cannot write {path}: {error.strerror}",
+        "free space on that file system, or make it writable",
+    )
