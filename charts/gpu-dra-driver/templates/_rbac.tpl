@@ -1,0 +1,29 @@
+{{/*
+A ClusterRole and a Role, each bound to one account. Takes a dict of root, name, account,
+clusterRules and namespaceRules (both as YAML), and optional annotations.
+*/}}
+{{- define "gpu-dra.rbac" -}}
+{{- $namespace := include "gpu-dra.namespace" .root }}
+{{- range $kind, $rules := dict "ClusterRole" .clusterRules "Role" .namespaceRules }}
+{{- $metadata := dict "name" $.name "labels" (include "gpu-dra.labels" $.root | fromYaml) }}
+{{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" $namespace }}{{ end }}
+{{- with $.annotations }}{{ $_ := set $metadata "annotations" . }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules: {{- $rules | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $.name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $.account }}
+    namespace: {{ $namespace }}
+{{- end }}
+{{- end }}

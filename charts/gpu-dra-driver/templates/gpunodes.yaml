@@ -1,0 +1,114 @@
+# Not in crds/, which Helm never upgrades. The API server drops a field that is missing here.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpunodes.dra-driver.internal
+  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+spec:
+  group: dra-driver.internal
+  scope: Cluster
+  names: {kind: GpuNode, listKind: GpuNodeList, plural: gpunodes, singular: gpunode}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Ready, type: boolean, jsonPath: .status.ready}
+        - {name: GPUs, type: integer, jsonPath: .status.gpuCount}
+        - {name: Driver, type: string, jsonPath: .status.inventory.driverVersion}
+        - {name: Reason, type: string, jsonPath: .status.reason}
+        - {name: Root, type: string, jsonPath: .status.driverRoot, priority: 1}
+        - {name: Remedy, type: string, jsonPath: ".status.problems[0].remedy", priority: 1}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: What the kubelet plugin found on the node of this name. Do not edit it.
+          type: object
+          properties:
+            status:
+              type: object
+              properties:
+                ready: {type: boolean, description: Whether the node's devices may be offered.}
+                reason: {type: string, description: The reason of the first problem.}
+                problems:
+                  description: What is wrong on the node, and how to fix it.
+                  type: array
+                  items:
+                    type: object
+                    required: [reason, message, remedy]
+                    properties:
+                      reason: {type: string}
+                      message: {type: string}
+                      remedy: {type: string}
+                gpuCount: {type: integer}
+                driverRoot: {type: string, description: Where the driver lies on the host.}
+                inventory:
+                  description: The GPUs as NVML reports them. What could not be read is left out.
+                  type: object
+                  properties:
+                    driverVersion: {type: string}
+                    cudaDriverVersion: {type: string}
+                    gpus:
+                      type: array
+                      items:
+                        type: object
+                        required: [uuid, index]
+                        properties:
+                          uuid: {type: string}
+                          index: {type: integer}
+                          minor: {type: integer}
+                          productName: {type: string}
+                          brand: {type: string}
+                          architecture: {type: string}
+                          cudaComputeCapability: {type: string}
+                          memoryBytes: {type: integer}
+                          pciBusId: {type: string}
+                          pcieRoot: {type: string}
+                          numaNode: {type: integer}
+                          addressingMode: {type: string}
+                          migEnabled: {type: boolean}
+                          migDevices:
+                            type: array
+                            items:
+                              type: object
+                              required:
+                                - uuid
+                                - profile
+                                - profileId
+                                - placementStart
+                                - placementSize
+                                - gpuInstanceId
+                                - computeInstanceId
+                              properties:
+                                uuid: {type: string}
+                                profile: {type: string}
+                                profileId: {type: integer}
+                                placementStart: {type: integer}
+                                placementSize: {type: integer}
+                                gpuInstanceId: {type: integer}
+                                computeInstanceId: {type: integer}
+                                memoryBytes: {type: integer}
+                                multiprocessors: {type: integer}
+                                copyEngines: {type: integer}
+                                decoders: {type: integer}
+                                encoders: {type: integer}
+                                jpegEngines: {type: integer}
+                                ofaEngines: {type: integer}
+                faults:
+                  description: Why a GPU with all its MIG devices, or one MIG device, takes no new claims.
+                  type: array
+                  items:
+                    type: object
+                    required: [uuid, kind, message]
+                    properties:
+                      uuid: {type: string}
+                      kind: {type: string}
+                      value: {type: string}
+                      message: {type: string}
+                pluginPod:
+                  description: The pod that wrote this status. Devices are offered while it is Ready.
+                  type: object
+                  required: [name, uid]
+                  properties:
+                    name: {type: string}
+                    uid: {type: string}

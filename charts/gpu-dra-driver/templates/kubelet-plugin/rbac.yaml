@@ -1,0 +1,42 @@
+{{- define "gpu-dra.plugin.clusterRules" }}
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [get]
+- apiGroups: [dra-driver.internal]
+  resources: [gpunodes]
+  verbs: [get, list, watch, create, update, patch]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, list, watch]
+# It warns a claim's pods of settings that defeat MPS.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+{{- end }}
+
+{{- define "gpu-dra.plugin.namespaceRules" }}
+# All of these are for MPS control daemons.
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [apps]
+  resources: [replicasets]
+  verbs: [list]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, delete]
+{{- end }}
+
+{{- include "gpu-dra.rbac" (dict
+  "root" .
+  "name" (printf "%s-kubelet-plugin" (include "gpu-dra.name" .))
+  "account" (include "gpu-dra.pluginAccount" .)
+  "clusterRules" (include "gpu-dra.plugin.clusterRules" .)
+  "namespaceRules" (include "gpu-dra.plugin.namespaceRules" .)
+) }}

@@ -1,0 +1,55 @@
+{{- define "gpu-dra.sweep.clusterRules" }}
+- apiGroups: [resource.k8s.io]
+  resources: [resourceslices]
+  verbs: [list, delete]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [list]
+{{- end }}
+
+{{- define "gpu-dra.sweep.namespaceRules" }}
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [list, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list, delete]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [list, delete]
+{{- end }}
+
+{{- if include "gpu-dra.on" .Values.uninstallHooks.enabled }}
+{{- /*
+This runs after the release is deleted, because a running controller would put the slices back.
+So it brings an account of its own.
+*/}}
+{{- $name := printf "%s-sweep" (include "gpu-dra.name" .) }}
+{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ include "gpu-dra.namespace" . }}
+  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+  annotations: {{- toYaml $hook | nindent 4 }}
+{{- include "gpu-dra.rbac" (dict
+  "root" .
+  "name" $name
+  "account" $name
+  "annotations" $hook
+  "clusterRules" (include "gpu-dra.sweep.clusterRules" .)
+  "namespaceRules" (include "gpu-dra.sweep.namespaceRules" .)
+) }}
+---
+{{ include "gpu-dra.hookJob" (dict
+  "root" .
+  "name" $name
+  "hook" "post-delete"
+  "account" $name
+  "command" (list "gpu-dra" "uninstall-sweep")
+) }}
+{{- end }}

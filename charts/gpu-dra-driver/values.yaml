@@ -1,0 +1,140 @@
+# docs/configuration.md describes every value, and what becomes of the keys of NVIDIA's chart.
+
+image:
+  # Build the image and push it to a registry of your own: see docs/install.md.
+  repository: gpu-dra-driver
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Where the NVIDIA driver lies on the host. Empty: each node finds its own.
+nvidiaDriverRoot: ""
+# A folder that the container runtime reads CDI specs from.
+cdiRoot: /var/run/cdi
+# Host path of nvidia-cdi-hook. If set, CDI specs gain NVIDIA's ldcache and CUDA compat hooks.
+nvidiaCDIHookPath: ""
+# Host path of a file to read in place of /proc/devices.
+altProcDevices: ""
+# Offer GPUs even on a node where a device plugin offers them too. Each can then go out twice.
+allowDevicePlugin: false
+
+mps:
+  # Size of an MPS claim's /dev/shm, and the most that a claim may ask for: a quantity, or a
+  # percentage of the node's memory.
+  shmSize: 50%
+
+health:
+  ignoredXids: []
+  fatalXids: []
+  # How long a GPU must stay sound before it is offered again.
+  holdDownSeconds: 60
+
+# MPSSupport, TimeSlicingSettings and NVMLDeviceHealthCheck are on unless set to false.
+featureGates: {}
+logVerbosity: "4"
+
+# Empty: the newest version of resource.k8s.io that the cluster serves, or v1 with no cluster.
+resourceApiVersion: ""
+# The extended resource that the DeviceClass gpu.nvidia.com answers to. Empty: none.
+extendedResourceName: nvidia.com/gpu
+
+nameOverride: ""
+fullnameOverride: ""
+namespaceOverride: ""
+selectorLabelsOverride: {}
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+# GKE admits a pod with a system priority class only where a quota covers that class.
+resourceQuota:
+  enabled: true
+
+# The Jobs that make `helm uninstall` refuse while GPUs are in use, and tidy up after it.
+uninstallHooks:
+  enabled: true
+
+controller:
+  replicas: 2
+  # How long a node keeps its ResourceSlices once its plugin's pod is not Ready.
+  withdrawAfter: 60s
+  leaderElection:
+    leaseDuration: 15s
+    renewDeadline: 10s
+    retryPeriod: 2s
+  priorityClassName: system-cluster-critical
+  podAnnotations: {}
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    seccompProfile:
+      type: RuntimeDefault
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: CriticalAddonsOnly, operator: Exists}
+  networkPolicy:
+    enabled: false
+  containers:
+    controller:
+      env: []
+      # A negative port switches the probes off.
+      healthcheckPort: 51517
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities:
+          drop: [ALL]
+      resources:
+        requests: {cpu: 10m, memory: 96Mi}
+
+kubeletPlugin:
+  kubeletRegistrarDirectoryPath: /var/lib/kubelet/plugins_registry
+  kubeletPluginsDirectoryPath: /var/lib/kubelet/plugins
+  # MPS daemons get this class too.
+  priorityClassName: system-node-critical
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 25%
+  podAnnotations: {}
+  podSecurityContext: {}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          # Set by the GPU Operator, or by hand.
+          - matchExpressions:
+              - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+          # Set by GKE.
+          - matchExpressions:
+              - {key: cloud.google.com/gke-accelerator, operator: Exists}
+          # Set by Node Feature Discovery, whose spelling depends on its configuration.
+          - matchExpressions:
+              - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+          - matchExpressions:
+              - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+          - matchExpressions:
+              - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
+          - matchExpressions:
+              - {key: feature.node.kubernetes.io/cpu-model.vendor_id, operator: In, values: [NVIDIA]}
+  networkPolicy:
+    enabled: false
+  containers:
+    gpus:
+      env: []
+      # A negative port switches the probes off.
+      healthcheckPort: 51516
+      securityContext:
+        privileged: true
+      resources:
+        requests: {cpu: 10m, memory: 128Mi}
