@@ -8,10 +8,10 @@
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch]
-# It warns a claim's pods of settings that defeat MPS.
+# It warns a claim's pods of settings that defeat MPS. It watches only its own node's.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [get]
+  verbs: [get, list, watch]
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
@@ -30,7 +30,7 @@
   verbs: [list]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, delete]
+  verbs: [delete]
 {{- end }}
 
 {{- include "gpu-dra.rbac" (dict

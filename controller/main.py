@@ -1,0 +1,38 @@
+"""The `gpu-dra-controller` command."""
+
+import logging
+import signal
+import threading
+
+from controller.service import Controller
+from controller.settings import read_settings
+from dra_driver import __version__
+from dra_driver.kube.client import KubeClient
+from dra_driver.kube.errors import CredentialsError
+from dra_driver.logs import configure_logging
+from dra_driver.probes import serve_probes
+
+log = logging.getLogger(__name__)
+
+
+def main() -> int:
+    settings = read_settings()
+    configure_logging(settings.log_verbosity)
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # A handler that took the Event's lock could deadlock with the `wait` that it interrupts.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    try:
+        controller = Controller(KubeClient(settings.kubeconfig), settings)
+    except CredentialsError as error:
+        log.error("%s", error)
+        return 1
+    log.info("gpu-dra-controller %s starts in the namespace %s", __version__, settings.namespace)
+    with serve_probes(
+        settings.healthcheck_address,
+        settings.healthcheck_port,
+        ready=controller.is_ready,
+        live=controller.is_live,
+    ):
+        controller.run(stop)
+    return 0

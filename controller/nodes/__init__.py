@@ -1,0 +1,1 @@
+"""What is known of each node, and whether its devices may be on offer."""

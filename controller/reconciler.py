@@ -1,0 +1,148 @@
+"""Brings one node's slices into line with its standing."""
+
+import logging
+from collections.abc import Callable
+
+from controller.capabilities import Capabilities
+from controller.nodes.grace import GracePeriods
+from controller.nodes.standing import NodeFacts, Standing
+from controller.nodes.view import ClusterView
+from controller.publisher import Publisher, TaintsDropped
+from controller.reasons import ControllerReason
+from controller.slices.changes import Changes
+from controller.slices.pool import plan_pool
+from controller.slices.stored import StoredSlice
+from dra_driver.kube import errors
+from dra_driver.kube.client import KubeClient
+from dra_driver.kube.events import EventRecorder, Subject
+from dra_driver.kube.resources import GPU_NODES
+from dra_driver.models.gpu_node import GpuNodeStatus
+from dra_driver.problems import Problem
+
+log = logging.getLogger(__name__)
+
+
+class StaleView(Exception):
+    """The server contradicts the controller's copy of the cluster."""
+
+
+class Reconciler:
+    """Raises whenever the node needs another try."""
+
+    def __init__(
+        self,
+        *,
+        client: KubeClient,
+        view: ClusterView,
+        publisher: Publisher,
+        capabilities: Capabilities,
+        grace: GracePeriods,
+        events: EventRecorder,
+        write_deadline: Callable[[], float],
+    ) -> None:
+        self._client, self._view, self._publisher = client, view, publisher
+        self._capabilities, self._grace, self._events = capabilities, grace, events
+        self._write_deadline = write_deadline
+
+    def reconcile(self, node_name: str) -> None:
+        facts = self._view.facts(node_name)
+        stored = self._publisher.stored(node_name)
+        if facts.standing is not Standing.SILENT:
+            self._grace.cancel(node_name)
+        if facts.standing is Standing.SERVING:
+            self._publish(facts, stored)
+        elif facts.standing is Standing.SILENT and not self._grace.is_over(node_name):
+            # Slices that the kubelet wiped stay away, but those still on offer must stay true.
+            if any(it.ours for it in stored):
+                self._publish(facts, stored, may_restore=False)
+        else:
+            self._withdraw(facts, stored)
+
+    def _publish(
+        self, facts: NodeFacts, stored: list[StoredSlice], *, may_restore: bool = True
+    ) -> None:
+        assert facts.node is not None
+        assert facts.gpu_node is not None
+        status, node_uid = facts.gpu_node.status, facts.node.uid
+        use_taints = bool(status.faults) and self._capabilities.keeps_taints(facts.name, node_uid)
+        wanted = plan_pool(facts.name, node_uid, status, use_taints=use_taints)
+        changes = self._publisher.plan(facts.name, wanted, stored)
+        if not (changes.replace or changes.delete or (changes.create and may_restore)):
+            return
+        try:
+            self._publisher.apply(facts.name, stored, changes)
+        except TaintsDropped:
+            self._capabilities.distrust_taints()
+            raise
+        except errors.ApiError as error:
+            if error.status in (400, 403, 422):
+                self._warn(facts, _rejected(error))
+                if use_taints and error.status != 403:
+                    self._capabilities.distrust_taints()
+            raise
+        devices = sum(len(it.devices) for it in wanted)
+        log.info("published %d devices", devices, extra={"node": facts.name})
+
+    def _withdraw(self, facts: NodeFacts, stored: list[StoredSlice]) -> None:
+        # Without a plugin of ours, the node may have gone back to NVIDIA's driver.
+        plugin_is_up = facts.standing is Standing.UNREADY and facts.writer and facts.writer.ready
+        doomed = tuple(it for it in stored if it.ours or plugin_is_up)
+        abandoned = facts.standing is Standing.SILENT and facts.writer is None
+        if doomed or abandoned:
+            self._confirm(facts)
+        if doomed:
+            self._publisher.apply(facts.name, stored, Changes(delete=doomed))
+            log.info(
+                "withdrew the devices, as %s", facts.standing.value, extra={"node": facts.name}
+            )
+        if abandoned:
+            self._mark_abandoned(facts)
+        elif doomed and facts.standing is Standing.SILENT:
+            self._warn(facts, _PLUGIN_NOT_READY)
+        if facts.standing is Standing.GONE:
+            self._publisher.forget(facts.name)
+
+    def _confirm(self, facts: NodeFacts) -> None:
+        """One watch can lag behind another, so an absence in the view proves nothing."""
+        if facts.standing is Standing.UNREADY:
+            return
+        fresh = self._view.fetch_facts(facts.name)
+        if (fresh.standing, fresh.writer) != (facts.standing, facts.writer):
+            raise StaleView
+
+    def _mark_abandoned(self, facts: NodeFacts) -> None:
+        """Else `kubectl get gpunodes` would show it as ready for good. A new pod overwrites it."""
+        assert facts.gpu_node is not None
+        status = GpuNodeStatus(reason=_PLUGIN_GONE.reason, problems=(_PLUGIN_GONE,)).to_json()
+        changes = {
+            "metadata": {"resourceVersion": facts.gpu_node.resource_version},
+            "status": {key: status[key] for key in ("ready", "reason", "problems")},
+        }
+        self._client.patch(GPU_NODES, facts.name, changes, deadline=self._write_deadline())
+
+    def _warn(self, facts: NodeFacts, problem: Problem) -> None:
+        assert facts.gpu_node is not None
+        subject = Subject("GpuNode", facts.name, facts.gpu_node.uid, None, GPU_NODES.api_version)
+        self._events.warn(subject, problem)
+
+
+_PLUGIN_NOT_READY = Problem(
+    ControllerReason.PLUGIN_NOT_READY,
+    "the node's GPUs were withdrawn, because the kubelet plugin's pod is not Ready",
+    "check the node, and the Events and log of that pod",
+)
+_PLUGIN_GONE = Problem(
+    ControllerReason.PLUGIN_GONE,
+    "the kubelet plugin's pod is gone, and no other has reported since",
+    "check that the node matches kubeletPlugin.affinity, nodeSelector and tolerations and that "
+    "its pod starts, or delete this GpuNode if the node is to serve no GPUs",
+)
+
+
+def _rejected(error: errors.ApiError) -> Problem:
+    return Problem(
+        ControllerReason.SLICE_REJECTED,
+        f"the API server refused the node's ResourceSlice: {error}",
+        "let the controller's service account write ResourceSlices, in RBAC and in any "
+        "admission policy",
+    )

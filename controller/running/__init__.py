@@ -1,0 +1,1 @@
+"""Which controller works, and on what next. Nothing here knows about GPUs."""
