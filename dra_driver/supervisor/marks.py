@@ -1,10 +1,11 @@
-"""Files in the status folder that mean something only while a supervisor has them locked."""
+"""Names in the status folder. The two marks count only while a supervisor has them locked."""
 
 import fcntl
 import os
 
 RUNNING = "running"
 READY = "ready"
+PRIVATE_FOLDER = "private"  # links to NVIDIA's programs and libraries
 
 
 def is_held(path: str | os.PathLike[str]) -> bool:

@@ -1,0 +1,1 @@
+"""One run of nvidia-cuda-mps-control: its process, its commands, its limits and its folder."""

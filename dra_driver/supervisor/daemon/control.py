@@ -1,0 +1,107 @@
+"""Commands to a running control daemon, sent through NVIDIA's own program."""
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Mapping
+
+CONTROL_PROGRAM = "nvidia-cuda-mps-control"
+NO_DAEMON_TEXT = "Cannot find MPS control daemon process"
+
+_GET_PERCENTAGE = "get_default_active_thread_percentage"
+_PERCENTAGE = re.compile(r"\d+\.\d+")
+_SIZE = re.compile(r"(\d+)([MG])B?")
+
+
+class ControlError(Exception):
+    """A command had no answer. The text completes "the MPS control daemon ..."."""
+
+
+class NoDaemonError(ControlError):
+    """Nothing listens in the pipe folder."""
+
+
+class BusyError(ControlError):
+    """The daemon is there, but someone else holds its one control session."""
+
+
+class Control:
+    """The daemon serves one session at a time and drops others, often with exit status 0.
+
+    So every session ends with a command that always has an answer, and is repeated until that
+    answer comes. Each session also turns tenants' commands away, so callers must not poll.
+    """
+
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        pipe_directory: str | os.PathLike[str],
+        timeout_seconds: float = 10.0,
+    ) -> None:
+        """`environment` has the PATH on which NVIDIA's program lies."""
+        self._environment = {**environment, "CUDA_MPS_PIPE_DIRECTORY": os.fspath(pipe_directory)}
+        self._timeout_seconds = timeout_seconds
+
+    def send(self, *commands: str) -> list[str]:
+        """The lines of the answers. A refused command answers nothing, so read settings back."""
+        deadline = time.monotonic() + self._timeout_seconds
+        pause_seconds = 0.02
+        while True:
+            lines = self._session(*commands, _GET_PERCENTAGE)
+            if lines and _PERCENTAGE.fullmatch(lines[-1]):
+                return lines[:-1]
+            if time.monotonic() > deadline:
+                raise BusyError("turns commands away, as it does while another session is open")
+            time.sleep(pause_seconds)
+            pause_seconds = min(pause_seconds * 1.5, 1.0)
+
+    def quit(self) -> None:
+        """One try, with no sign of success: watch the daemon's process."""
+        self._session("quit")
+
+    def thread_percentage(self) -> float | None:
+        lines = self.send(_GET_PERCENTAGE)
+        return float(lines[0]) if lines and _PERCENTAGE.fullmatch(lines[0]) else None
+
+    def memory_limit_mib(self, index: int) -> int | None:
+        """None where there is no limit. From 1 GiB up, it is rounded down to whole GiB."""
+        for line in self.send(f"get_default_device_pinned_mem_limit {index}"):
+            if size := _SIZE.fullmatch(line):
+                return int(size[1]) * (1024 if size[2] == "G" else 1)
+        return None
+
+    def servers(self) -> list[int]:
+        return _process_ids(self.send("get_server_list"))
+
+    def server_status(self, server: int) -> str:
+        """INITIALIZING, ACTIVE or FAULT; some other text once the server has gone."""
+        return " ".join(self.send(f"get_server_status {server}"))
+
+    def clients(self, server: int) -> list[int]:
+        return _process_ids(self.send(f"get_client_list {server}"))
+
+    def _session(self, *commands: str) -> list[str]:
+        try:
+            result = subprocess.run(
+                [CONTROL_PROGRAM],
+                input="".join(f"{command}\n" for command in commands),
+                env=self._environment,
+                capture_output=True,
+                encoding="ascii",
+                errors="replace",
+                timeout=self._timeout_seconds,
+            )
+        except subprocess.TimeoutExpired:
+            raise ControlError(f"did not answer within {self._timeout_seconds:g} s") from None
+        except OSError as error:
+            raise ControlError(f"cannot be asked, as {CONTROL_PROGRAM} fails: {error}") from None
+        if NO_DAEMON_TEXT in result.stderr or NO_DAEMON_TEXT in result.stdout:
+            pipe_directory = self._environment["CUDA_MPS_PIPE_DIRECTORY"]
+            raise NoDaemonError(f"is not listening in {pipe_directory}")
+        return [line.strip() for line in result.stdout.splitlines() if line.strip()]
+
+
+def _process_ids(lines: list[str]) -> list[int]:
+    # No PID has more than seven digits, and 0 would mean "my own group" to kill().
+    return [int(line) for line in lines if re.fullmatch(r"[1-9]\d{0,6}", line)]

@@ -1,0 +1,210 @@
+"""One control daemon, from its start until it and all its servers are gone."""
+
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dra_driver.driver_root import DriverFiles, link_privately
+from dra_driver.problems import Problem, ProblemError
+from dra_driver.supervisor.daemon import failures
+from dra_driver.supervisor.daemon.control import (
+    CONTROL_PROGRAM,
+    NO_DAEMON_TEXT,
+    BusyError,
+    Control,
+    ControlError,
+    NoDaemonError,
+)
+from dra_driver.supervisor.daemon.greeting import greeter_of
+from dra_driver.supervisor.daemon.limits import Limits, apply_limits
+from dra_driver.supervisor.daemon.output import Output
+from dra_driver.supervisor.daemon.pipe_folder import clear_pipe_folder
+from dra_driver.supervisor.linux import die_with_parent
+
+_log = logging.getLogger(__name__)
+
+REQUIRED_FILES = (CONTROL_PROGRAM, "nvidia-cuda-mps-server", "libcuda.so.1")
+_START_SECONDS = 20.0
+_QUIT_SECONDS = 10.0
+_SERVER_EXIT_SECONDS = 2.0
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonPlan:
+    pipe_directory: Path
+    private_directory: Path  # made anew for each daemon; any UID must be able to reach it
+    devices: tuple[str, ...]
+    limits: Limits
+    multi_user: bool = False
+
+
+class _UnknownOptionError(ProblemError):
+    """Given an option that it does not know, the program acts as a client, and finds no daemon."""
+
+
+def start_daemon(files: DriverFiles, plan: DaemonPlan) -> "Daemon":
+    """A daemon whose limits have read back. Its `plan` says whether multi-user mode is in force."""
+    for name in REQUIRED_FILES:
+        files.require(name)
+    clear_pipe_folder(plan.pipe_directory)
+    environment = _make_environment(files, plan)
+    try:
+        return Daemon(files, plan, environment)
+    except _UnknownOptionError:
+        if not plan.multi_user:
+            raise
+    _log.warning("This NVIDIA driver's MPS has no multi-user mode; starting without it")
+    return Daemon(files, replace(plan, multi_user=False), environment)
+
+
+def _make_environment(files: DriverFiles, plan: DaemonPlan) -> dict[str, str]:
+    shutil.rmtree(plan.private_directory, ignore_errors=True)
+    logs = plan.private_directory / "log"
+    logs.mkdir(parents=True)
+    plan.private_directory.chmod(0o755)
+    logs.chmod(0o1777)
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("CUDA_")}
+    return {
+        **inherited,
+        **link_privately(files, plan.private_directory),
+        "CUDA_VISIBLE_DEVICES": ",".join(plan.devices),
+        "CUDA_MPS_PIPE_DIRECTORY": str(plan.pipe_directory),
+        "CUDA_MPS_LOG_DIRECTORY": str(logs),
+    }
+
+
+class Daemon:
+    """The daemon leads a process group that its servers share, and we signal only that group.
+
+    It is not reaped before the last signal is sent, so the group's ID cannot have been given to
+    one of the host's processes, which the supervisor can see.
+    """
+
+    def __init__(self, files: DriverFiles, plan: DaemonPlan, environment: dict[str, str]) -> None:
+        self.plan = plan
+        self.control = Control(environment, plan.pipe_directory)
+        self._program = files.require(CONTROL_PROGRAM)
+        try:
+            self._process = subprocess.Popen(
+                [CONTROL_PROGRAM, "-f", *(["-M"] if plan.multi_user else [])],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=die_with_parent,
+            )
+        except OSError as error:
+            raise ProblemError.of(failures.cannot_execute(self._program, error)) from error
+        assert self._process.stdout
+        self.pid = self._process.pid
+        self.output = Output(self._process.stdout, plan.limits.commands())
+        try:
+            self._bring_up()
+        except BaseException:
+            self.kill()
+            raise
+        # The greeting is not documented, so a later driver may well go without it.
+        self._greets = greeter_of(plan.pipe_directory, _SERVER_EXIT_SECONDS) == self.pid
+
+    def has_exited(self) -> bool:
+        if self._process.returncode is not None:
+            return True
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def answers(self, timeout_seconds: float) -> bool:
+        if self._greets:
+            return greeter_of(self.plan.pipe_directory, timeout_seconds) == self.pid
+        try:
+            self.control.send()
+        except ControlError as error:
+            return isinstance(error, BusyError)
+        return True
+
+    def quit(self) -> None:
+        deadline = time.monotonic() + _QUIT_SECONDS
+        with suppress(ControlError):
+            while not self.has_exited() and time.monotonic() < deadline:
+                self.control.quit()
+                _wait_for(self.has_exited, 1.0)
+        _wait_for(self.has_exited, min(1.0, deadline - time.monotonic()))
+        self.kill()
+
+    def kill(self) -> None:
+        """Ends the servers too: a new daemon cannot adopt one, and it would keep the GPU."""
+        if self._process.returncode is None:
+            self._signal_group(signal.SIGTERM)
+            if not self.has_exited():
+                os.kill(self.pid, signal.SIGKILL)
+            self.output.finish(_SERVER_EXIT_SECONDS)
+            self._signal_group(signal.SIGKILL)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_QUIT_SECONDS)
+            if not _wait_for(self._reap_servers, _QUIT_SECONDS):
+                _log.warning("An MPS process is stuck in the kernel; the GPU may need a reset")
+
+    def explain_exit(self) -> Problem:
+        self.kill()
+        return failures.exited(self._program, self._process.returncode, self.output.finish(0))
+
+    def _bring_up(self) -> None:
+        try:
+            _wait_for(lambda: self.has_exited() or self._is_listening(), _START_SECONDS)
+            if not self.has_exited():
+                apply_limits(self.plan.limits, self.control)
+                self._end_early_servers()
+        except ControlError as error:
+            if not self.has_exited():
+                raise ProblemError.of(failures.not_answering(str(error))) from error
+        if self.has_exited():
+            problem = self.explain_exit()
+            unknown_option = NO_DAEMON_TEXT in self.output.finish(0)
+            raise (_UnknownOptionError if unknown_option else ProblemError).of(problem)
+
+    def _is_listening(self) -> bool:
+        try:
+            self.control.send()
+        except NoDaemonError:
+            return False
+        return True
+
+    def _end_early_servers(self) -> None:
+        """A client that connected before the limits were set has a server without them."""
+        early = set(self.control.servers()) if self.plan.limits.restrict_anything else set()
+        for server in early:
+            # `shutdown_server` has no effect on a server that is still starting.
+            with suppress(ProcessLookupError):
+                if server != self.pid and os.getpgid(server) == self.pid:
+                    _log.warning("Ending MPS server %d, which started before the limits", server)
+                    os.kill(server, signal.SIGKILL)
+        if early and not _wait_for(lambda: early.isdisjoint(self.control.servers()), _QUIT_SECONDS):
+            raise ControlError("keeps a server that started before the limits were set")
+
+    def _signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def _reap_servers(self) -> bool:
+        try:
+            while os.waitpid(-self.pid, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return True
+        return False
+
+
+def _wait_for(condition: Callable[[], bool], timeout_seconds: float) -> bool:
+    deadline = time.monotonic() + timeout_seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True

@@ -1,0 +1,191 @@
+"""Keeps one control daemon serving, within its limits, until we are told to stop."""
+
+import logging
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from dra_driver.driver_root import DriverRoot, inspect_driver_root
+from dra_driver.problems import Problem, ProblemError
+from dra_driver.supervisor import linux
+from dra_driver.supervisor.daemon import failures
+from dra_driver.supervisor.daemon.control import ControlError
+from dra_driver.supervisor.daemon.limits import apply_limits, find_difference
+from dra_driver.supervisor.daemon.process import Daemon, DaemonPlan, start_daemon
+from dra_driver.supervisor.reasons import MpsReason
+from dra_driver.supervisor.signals import Signals
+from dra_driver.supervisor.status import StatusWriter
+
+_log = logging.getLogger(__name__)
+
+# After the failed start that follows the last of these, the kubelet's back-off takes over.
+_PAUSES_SECONDS = (0.2, 0.5, 1.0, 2.0)
+_TICK_SECONDS = 1.0
+_ANSWER_SECONDS = 4.0
+_MISSES_ALLOWED = 1  # a restart ends every client's CUDA context, so one slow answer is let pass
+_LIMIT_CHECK_SECONDS = 60.0
+_TERMINATION_LOG = Path("/dev/termination-log")
+
+
+def supervise(root: DriverRoot, plan: DaemonPlan, status_directory: Path) -> int:
+    """Returns the exit status of the process."""
+    signals = Signals()
+    try:
+        status = StatusWriter(status_directory)
+        if not status.try_to_own():
+            _log.info("Waiting for the previous supervisor of this folder to exit")
+            while not status.try_to_own():
+                signals.sleep(0.2, until=lambda: signals.stopping)
+                if signals.stopping:
+                    return 0
+        _set_up_process(plan)
+        _Supervisor(root, plan, status, signals).run()
+    except OSError as error:
+        return _give_up(_own_failure(error))
+    except ProblemError as error:
+        return _give_up(error.problem)
+    return 0
+
+
+class _Supervisor:
+    def __init__(
+        self, root: DriverRoot, plan: DaemonPlan, status: StatusWriter, signals: Signals
+    ) -> None:
+        self._root = root
+        self._plan = plan
+        self._status = status
+        self._signals = signals
+
+    def run(self) -> None:
+        while daemon := self._start():
+            started = time.monotonic()
+            try:
+                self._status.mark_ready(multi_user=daemon.plan.multi_user)
+                _log.info("The MPS control daemon is ready", extra={"pid": daemon.pid})
+                problem = self._watch(daemon)
+                self._status.mark_not_ready()
+                if problem:
+                    self._report(problem)
+                else:
+                    self._drain(daemon)
+            finally:
+                daemon.kill()
+            # A daemon that dies as soon as it is ready must not cost the node a CPU.
+            self._pause(started + _TICK_SECONDS - time.monotonic())
+
+    def _start(self) -> Daemon | None:
+        """None once we are stopping. Raises after repeated failures."""
+        pauses = list(_PAUSES_SECONDS)
+        while not self._signals.stopping:
+            try:
+                # Looked up each time, since the driver may have been replaced.
+                return start_daemon(inspect_driver_root(self._root), self._plan)
+            except OSError as error:
+                problem = _own_failure(error)
+            except ProblemError as error:
+                problem = error.problem
+            self._report(problem)
+            if not pauses:
+                raise ProblemError.of(problem)
+            self._pause(pauses.pop(0))
+        return None
+
+    def _watch(self, daemon: Daemon) -> Problem | None:
+        """Returns why the daemon must be replaced, or None when we are to stop."""
+        misses = 0
+        check_limits_at = time.monotonic() + _LIMIT_CHECK_SECONDS
+        while True:
+            self._signals.sleep(
+                _TICK_SECONDS, until=lambda: self._signals.stopping or daemon.has_exited()
+            )
+            if daemon.has_exited():
+                self._status.mark_not_ready()
+                return daemon.explain_exit()
+            if self._signals.stopping:
+                return None
+            misses = 0 if daemon.answers(_ANSWER_SECONDS) else misses + 1
+            if misses > _MISSES_ALLOWED and not daemon.has_exited():
+                return failures.not_answering("stopped answering on its socket")
+            due = daemon.output.defaults_changed.is_set() or time.monotonic() > check_limits_at
+            if due and not misses:
+                _restore_limits(daemon)
+                check_limits_at = time.monotonic() + _LIMIT_CHECK_SECONDS
+
+    def _drain(self, daemon: Daemon) -> None:
+        """`quit` turns new clients away at once, so it is sent only when none is left.
+
+        The wait has no bound of its own: the kubelet ends it with the pod's grace period.
+        """
+        if _has_clients(daemon):
+            _log.info("Stopping once the last MPS client has exited")
+            while not daemon.has_exited() and _has_clients(daemon):
+                self._signals.sleep(_TICK_SECONDS, until=daemon.has_exited)
+        daemon.quit()
+        _log.info("The MPS control daemon has stopped")
+
+    def _report(self, problem: Problem) -> None:
+        _log.error("%s", problem)
+        self._status.record_problem(problem)
+
+    def _pause(self, seconds: float) -> None:
+        self._signals.sleep(seconds, until=lambda: self._signals.stopping)
+
+
+def _restore_limits(daemon: Daemon) -> None:
+    """A failure here is no reason to end running clients, so it is only tried again."""
+    limits, control, changed = daemon.plan.limits, daemon.control, daemon.output.defaults_changed
+    # A change within one GiB does not show in what reads back, only in the daemon's log.
+    wrong = changed.is_set()
+    try:
+        if wrong := wrong or find_difference(limits, control) is not None:
+            changed.clear()
+            apply_limits(limits, control)
+            for server in control.servers():
+                control.send(*limits.commands_for_server(server))
+            _log.warning("A client changed the MPS limits; they are restored")
+    except (ControlError, ProblemError) as error:
+        if wrong:
+            changed.set()
+        _log.warning("Cannot check the limits of the MPS control daemon now: %s", error)
+
+
+def _has_clients(daemon: Daemon) -> bool:
+    control = daemon.control
+    try:
+        # The clients of a server that is still starting are on no list.
+        return any(
+            control.clients(server) or control.server_status(server) == "INITIALIZING"
+            for server in control.servers()
+        )
+    except ControlError:
+        return daemon.answers(_ANSWER_SECONDS)
+
+
+def _set_up_process(plan: DaemonPlan) -> None:
+    linux.adopt_orphans()
+    plan.pipe_directory.mkdir(parents=True, exist_ok=True)
+    try:
+        # Clearing the folder leaves a moment in which a root tenant could plant a link again.
+        linux.disarm_links_in(plan.pipe_directory)
+    except OSError as error:
+        _log.warning("Links in the pipe folder are removed at each start, not disabled: %s", error)
+    for folder in {*plan.pipe_directory.parents, *plan.private_directory.parents}:
+        if not folder.stat().st_mode & stat.S_IXOTH:
+            _log.warning("%s is closed to other users, whose MPS servers will fail", folder)
+
+
+def _own_failure(error: OSError) -> Problem:
+    return Problem(
+        MpsReason.SUPERVISOR_FAILED,
+        f"the MPS supervisor cannot set up the daemon: {error}",
+        "check that the kubelet's plugins folder is writable and has space",
+    )
+
+
+def _give_up(problem: Problem) -> int:
+    _log.error("Giving up. %s", problem)
+    # The kubelet makes this file; outside a pod we must leave nothing in /dev.
+    with suppress(OSError), _TERMINATION_LOG.open("r+") as log:
+        log.truncate(log.write(f"{problem}\n"))
+    return 1
