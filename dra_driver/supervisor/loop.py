@@ -13,7 +13,6 @@ from dra_driver.supervisor.daemon import failures
 from dra_driver.supervisor.daemon.control import ControlError
 from dra_driver.supervisor.daemon.limits import apply_limits, find_difference
 from dra_driver.supervisor.daemon.process import Daemon, DaemonPlan, start_daemon
-from dra_driver.supervisor.reasons import MpsReason
 from dra_driver.supervisor.signals import Signals
 from dra_driver.supervisor.status import StatusWriter
 
@@ -42,7 +41,7 @@ def supervise(root: DriverRoot, plan: DaemonPlan, status_directory: Path) -> int
         _set_up_process(plan)
         _Supervisor(root, plan, status, signals).run()
     except OSError as error:
-        return _give_up(_own_failure(error))
+        return _give_up(failures.cannot_set_up(error))
     except ProblemError as error:
         return _give_up(error.problem)
     return 0
@@ -82,7 +81,7 @@ class _Supervisor:
                 # Looked up each time, since the driver may have been replaced.
                 return start_daemon(inspect_driver_root(self._root), self._plan)
             except OSError as error:
-                problem = _own_failure(error)
+                problem = failures.cannot_set_up(error)
             except ProblemError as error:
                 problem = error.problem
             self._report(problem)
@@ -173,14 +172,6 @@ def _set_up_process(plan: DaemonPlan) -> None:
     for folder in {*plan.pipe_directory.parents, *plan.private_directory.parents}:
         if not folder.stat().st_mode & stat.S_IXOTH:
             _log.warning("%s is closed to other users, whose MPS servers will fail", folder)
-
-
-def _own_failure(error: OSError) -> Problem:
-    return Problem(
-        MpsReason.SUPERVISOR_FAILED,
-        f"the MPS supervisor cannot set up the daemon: {error}",
-        "check that the kubelet's plugins folder is writable and has space",
-    )
 
 
 def _give_up(problem: Problem) -> int:

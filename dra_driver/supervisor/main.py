@@ -1,6 +1,7 @@
 """`gpu-dra-mps-daemon`: the command of an MPS Deployment, and of its probes."""
 
 import argparse
+import os
 import re
 import sys
 
@@ -26,6 +27,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     from dra_driver.logs import configure_logging
     from dra_driver.supervisor.daemon.limits import Limits
     from dra_driver.supervisor.daemon.process import DaemonPlan
+    from dra_driver.supervisor.device_nodes import make_missing_nodes
     from dra_driver.supervisor.loop import supervise
     from dra_driver.supervisor.marks import PRIVATE_FOLDER
 
@@ -44,6 +46,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     )
     root = DriverRoot(PurePosixPath(options.host_driver_root), Path(options.driver_root).absolute())
     configure_logging(verbosity=4)
+    os.umask(0o022)  # servers run as any UID
+    make_missing_nodes(dict(options.device_node))
     return supervise(root, plan, status_directory)
 
 
@@ -72,6 +76,14 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="INDEX=MIB",
         help="for each client process; INDEX counts the devices from 0",
     )
+    option(
+        "--device-node",
+        action="append",
+        type=_device_node,
+        default=[],
+        metavar="PATH=MAJOR:MINOR",
+        help="a character device that the servers need; made if it is missing",
+    )
     option("--multi-user", action="store_true", help="one server for all UIDs, if the driver can")
     return parser
 
@@ -80,6 +92,12 @@ def _device(text: str) -> str:
     if not re.fullmatch(r"(GPU|MIG)-[0-9A-Za-z/-]+", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not the UUID of a GPU or a MIG device")
     return text
+
+
+def _device_node(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(/dev(?:/\w[\w.-]*)+)=([0-9]{1,4}):([0-9]{1,7})", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form /dev/nvidia-uvm=510:0")
+    return match[1], os.makedev(int(match[2]), int(match[3]))
 
 
 def _percentage(text: str) -> int:

@@ -63,7 +63,7 @@ def _read_record(status_directory: Path) -> _Record:
             bool(fields["multi_user"]),
             bool(fields["serving"]),
         )
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, OverflowError):
         return _Record()
 
 

@@ -57,3 +57,11 @@ def pipe_folder_busy() -> Problem:
         "another MPS control daemon holds this claim's pipe folder",
         "do not start nvidia-cuda-mps-control with -d or -f in a workload: the driver runs it",
     )
+
+
+def cannot_set_up(error: OSError) -> Problem:
+    return Problem(
+        MpsReason.SUPERVISOR_FAILED,
+        f"the MPS control daemon cannot be set up: {error}",
+        "check that the folder named is writable and that its disk has space",
+    )

@@ -61,7 +61,7 @@ def start_daemon(files: DriverFiles, plan: DaemonPlan) -> "Daemon":
     except _UnknownOptionError:
         if not plan.multi_user:
             raise
-    _log.warning("This NVIDIA driver's MPS has no multi-user mode; starting without it")
+    _log.info("This NVIDIA driver's MPS has no multi-user mode; starting without it")
     return Daemon(files, replace(plan, multi_user=False), environment)
 
 
