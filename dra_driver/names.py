@@ -7,6 +7,7 @@ API_GROUP = "dra-driver.internal"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 MPS_COMPONENT = "mps-control-daemon"
 NODE_LABEL = f"{API_GROUP}/node"
+DAEMON_LABEL = f"{API_GROUP}/daemon"
 CLAIM_UID_LABEL = f"{API_GROUP}/claim-uid"
 
 # The value of COMPONENT_LABEL on the plugin's pods.

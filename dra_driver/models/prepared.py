@@ -4,7 +4,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Annotated
 
-from pydantic import ConfigDict, StringConstraints
+from pydantic import ConfigDict, Field, StringConstraints
 
 from dra_driver.models.base import Model
 from dra_driver.models.claims import AllocatedDevice, ClaimRef
@@ -28,7 +28,7 @@ class Phase(StrEnum):
 
 class Limits(Stored):
     thread_percentage: int | None = None
-    memory_mib: dict[str, int] = {}  # by device UUID
+    memory_mib: dict[str, int] = Field(default_factory=dict)  # by device UUID
 
 
 class Daemon(Stored):

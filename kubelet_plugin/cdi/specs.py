@@ -1,0 +1,98 @@
+"""The CDI spec of a prepared claim."""
+
+from typing import Any
+
+from dra_driver.driver_root import DriverFiles
+from dra_driver.models.inventory import Device, Inventory
+from dra_driver.models.prepared import Daemon, Limits, PreparedClaim, PreparedDevice
+from dra_driver.names import MPS_PIPE_DIRECTORY
+from dra_driver.node_state.cdi_files import CDI_KIND, CdiFiles
+from dra_driver.node_state.mps_folders import MpsFolders
+from dra_driver.node_state.usage import marker_path
+from dra_driver.problems import ProblemError
+from kubelet_plugin.cdi.driver import driver_edits
+from kubelet_plugin.cdi.edits import Edits, Mount
+from kubelet_plugin.cdi.nodes import DeviceNodes
+from kubelet_plugin.reasons import ClaimReason
+
+# Also how a claim is found again if its record is lost.
+CLAIM_VARIABLE = "GPU_DRA_CLAIM"
+_SHARED = ("rw", "nosuid", "nodev", "bind")
+
+
+def cdi_id(device: PreparedDevice) -> str:
+    return f"{CDI_KIND}={device.cdi_name}"
+
+
+class SpecBuilder:
+    def __init__(
+        self, nodes: DeviceNodes, specs: CdiFiles, folders: MpsFolders, hook_path: str | None
+    ) -> None:
+        self._nodes, self._specs, self._folders, self._hook_path = nodes, specs, folders, hook_path
+
+    def build(
+        self, record: PreparedClaim, files: DriverFiles, inventory: Inventory
+    ) -> dict[str, Any]:
+        daemons = {daemon.id: daemon for daemon in record.daemons}
+        devices = {}
+        for device in record.devices:
+            edits = self._nodes.of(_present(device.uuid, inventory), files)
+            if device.daemon_id:
+                edits += self._mps_edits(daemons[device.daemon_id])
+            devices[device.cdi_name] = {"name": device.cdi_name, "containerEdits": edits.to_json()}
+        uid = record.ref.uid
+        marker = Mount(str(self._specs.path(uid)), marker_path(uid), ("ro", "nosuid", "bind"))
+        common = Edits(env=(f"{CLAIM_VARIABLE}={record.ref}",), mounts=(marker,))
+        common += driver_edits(files, self._hook_path) + self._nodes.common(files)
+        return {
+            "cdiVersion": "0.5.0",
+            "kind": CDI_KIND,
+            "devices": list(devices.values()),
+            "containerEdits": common.to_json(),
+        }
+
+    def daemon_nodes(
+        self, daemon: Daemon, files: DriverFiles, inventory: Inventory
+    ) -> tuple[str, ...]:
+        """The nodes that a daemon's server opens, as PATH=MAJOR:MINOR."""
+        edits = self._nodes.common(files)
+        for uuid in daemon.uuids:
+            edits += self._nodes.of(_present(uuid, inventory), files)
+        return tuple(f"{node.path}={node.major}:{node.minor}" for node in edits.device_nodes)
+
+    def _mps_edits(self, daemon: Daemon) -> Edits:
+        folders = self._folders.of(daemon.id)
+        return Edits(
+            env=(
+                f"CUDA_MPS_PIPE_DIRECTORY={MPS_PIPE_DIRECTORY}",
+                *_limit_variables(daemon.limits, daemon.uuids),
+            ),
+            mounts=(
+                Mount(str(folders.pipe), MPS_PIPE_DIRECTORY, _SHARED),
+                Mount(str(folders.shm), "/dev/shm", _SHARED),
+            ),
+        )
+
+
+def _limit_variables(limits: Limits, uuids: tuple[str, ...]) -> list[str]:
+    variables = []
+    if limits.thread_percentage is not None:
+        variables.append(f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={limits.thread_percentage}")
+    if limits.memory_mib:
+        sizes = [limits.memory_mib.get(uuid) for uuid in uuids]
+        # A client may be given only some of the devices, and so count them differently.
+        keys = range(len(uuids)) if len(set(sizes)) == 1 else uuids
+        listed = ",".join(f"{key}={mib}M" for key, mib in zip(keys, sizes, strict=True) if mib)
+        variables.append(f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={listed}")
+    return variables
+
+
+def _present(uuid: str, inventory: Inventory) -> Device:
+    for device in inventory.devices.values():
+        if device.uuid == uuid:
+            return device
+    raise ProblemError(
+        ClaimReason.DEVICE_NOT_FOUND,
+        f"the device {uuid}, for which the claim was prepared, is no longer on this node",
+        "create the pod again",
+    )

@@ -1,0 +1,1 @@
+"""Preparing and unpreparing claims, and putting right what crashes and reboots leave."""

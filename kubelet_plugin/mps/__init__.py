@@ -1,0 +1,1 @@
+"""MPS control daemons, as the plugin sees them."""

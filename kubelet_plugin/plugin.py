@@ -1,0 +1,175 @@
+"""Connects the plugin's parts, and owns their threads."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from dra_driver.kube.client import KubeClient
+from dra_driver.kube.errors import ApiError
+from dra_driver.kube.events import EventRecorder
+from dra_driver.models.gpu_node import PluginPod
+from dra_driver.names import DRIVER_NAME
+from dra_driver.node_state.cdi_files import CdiFiles
+from dra_driver.node_state.mps_folders import MpsFolders
+from dra_driver.node_state.records import RecordStore
+from dra_driver.node_state.usage import claims_in_use
+from dra_driver.problems import Problem, ProblemError
+from kubelet_plugin.cdi.nodes import DeviceNodes
+from kubelet_plugin.cdi.specs import SpecBuilder
+from kubelet_plugin.claims.assembly import assemble
+from kubelet_plugin.claims.janitor import Janitor
+from kubelet_plugin.claims.machine import Machine, node_not_found
+from kubelet_plugin.hardware.monitor import Hardware, HardwareMonitor
+from kubelet_plugin.mps.daemons import Daemons
+from kubelet_plugin.mps.notifier import Notifier
+from kubelet_plugin.node.cluster import ClusterView
+from kubelet_plugin.node.reporter import Reporter
+from kubelet_plugin.node.status import device_plugin_problems, gpu_node_status
+from kubelet_plugin.reasons import NodeReason
+from kubelet_plugin.settings import Settings
+from kubelet_plugin.wire.dra import DraService
+from kubelet_plugin.wire.health import HealthService
+from kubelet_plugin.wire.registration import RegistrationService
+from kubelet_plugin.wire.sockets import SocketServer
+from kubelet_plugin.worker import Worker
+
+_STOPPED = Problem(NodeReason.STOPPED, "the plugin has stopped", "start it again")
+_CALL_SECONDS = 45
+
+
+class Plugin:
+    def __init__(self, settings: Settings, client: KubeClient) -> None:
+        self._settings = settings
+        self._hardware: Hardware | None = None
+        self._socket_problem: Problem | None = None
+        self._reporting = Worker("reporting", self._report, 10)
+        self._sweeping = Worker("tidying", self._sweep, 30)
+        self._events = EventRecorder(client, "gpu-dra-kubelet-plugin", settings.node_name)
+        self._cluster = ClusterView(
+            client,
+            settings.node_name,
+            settings.daemon_pod.namespace,
+            on_node_change=self._reporting.wake,
+            on_daemon_gone=self._sweeping.wake,
+        )
+        self._reporter = Reporter(client, self._events, self._cluster.gpu_node)
+        self._monitor = HardwareMonitor(
+            settings.driver, settings.health, settings.plugin_folder, self._hardware_changed
+        )
+        self._nodes = DeviceNodes(settings.driver.host_root, settings.alt_proc_devices)
+
+        store, specs = RecordStore(settings.plugin_folder), CdiFiles(settings.cdi_root)
+        folders = MpsFolders(settings.plugin_folder)
+        daemons = Daemons(client, folders, settings.daemon_pod)
+        preparer, self._loaded = assemble(
+            machine=Machine(
+                name=settings.node_name,
+                boot_id=_boot_id(settings.driver.host_root),
+                rules=settings.rules,
+                gpus=self._monitor,
+                view=self._cluster.node,
+                claims_in_use=claims_in_use,
+            ),
+            client=client,
+            store=store,
+            specs=specs,
+            builder=SpecBuilder(self._nodes, specs, folders, settings.cdi_hook_path),
+            daemons=daemons,
+        )
+        self._janitor = Janitor(preparer, self._cluster.deployed_daemons)
+        self._notifier = Notifier(store, daemons.status, self._cluster.pods, self._events)
+        self._reporter.announce_once(*self._loaded.unreadable.values())
+
+        endpoint = settings.plugin_folder / "dra.sock"
+        self._health = HealthService(settings.node_name)
+        self._registration = RegistrationService(endpoint, self._reporting.wake)
+        handlers = [*DraService(preparer, self._sweeping.wake).handlers(), self._health.handler()]
+        # Registration has threads of its own: the kubelet allows it only a second.
+        self._service = SocketServer(endpoint, handlers, threads=128)
+        self._registrar = SocketServer(
+            settings.registrar_folder / f"{DRIVER_NAME}-reg.sock",
+            [self._registration.handler()],
+            threads=2,
+        )
+
+    @property
+    def serving(self) -> bool:
+        return self._service.serving and self._registrar.serving
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for part in (self._events, self._cluster, self._monitor):
+                part.start()
+                stack.callback(part.stop)
+            stack.callback(self._say_goodbye)
+            stack.callback(self._service.stop, _CALL_SECONDS)
+            stack.callback(self._health.close)
+            stack.callback(self._registrar.stop, 1)
+            listening = Worker("listening", self._listen, 2)
+            notifying = Worker("notifying", self._notifier.check, 1)
+            for worker in (listening, self._reporting, self._sweeping, notifying):
+                worker.start()
+                stack.callback(worker.stop)
+            yield
+
+    def _listen(self) -> None:
+        before = self._socket_problem
+        try:
+            self._service.ensure()
+            self._registrar.ensure()  # second, since this is what makes the kubelet call
+            self._socket_problem = None
+        except ProblemError as error:
+            self._socket_problem = error.problem
+        if self._socket_problem != before:
+            self._reporting.wake()
+
+    def _hardware_changed(self, hardware: Hardware) -> None:
+        before, self._hardware = self._hardware, hardware
+        self._health.update(hardware)
+        self._reporting.wake()
+        if before is None or (before.files, before.inventory) != (
+            hardware.files,
+            hardware.inventory,
+        ):
+            self._janitor.driver_changed()
+        self._sweeping.wake()
+
+    def _sweep(self) -> float | None:
+        soon = self._janitor.sweep()
+        self._cluster.delete_failed_daemon_pods()
+        return soon
+
+    def _report(self, *more: Problem) -> None:
+        hardware, node, settings = self._hardware, self._cluster.node(), self._settings
+        if hardware is None:
+            return  # until the first look, what the last plugin wrote is the best guess
+        found = (*more, *self._loaded.too_new.values(), self._socket_problem)
+        blocking = tuple(filter(None, (*found, self._registration.problem)))
+        if node and not settings.allow_device_plugin:
+            blocking += device_plugin_problems(node)
+        if self._cluster.node_is_missing:
+            blocking += (node_not_found(settings.node_name).problem,)
+        pod = None
+        if settings.pod_name and settings.pod_uid:
+            pod = PluginPod(name=settings.pod_name, uid=settings.pod_uid)
+        usable = hardware.files if hardware.inventory else None
+        warnings = self._nodes.problems(usable) if usable else ()
+        status = gpu_node_status(hardware, blocking=blocking, warnings=warnings, pod=pod)
+        self._reporter.log_problems(status.problems)
+        if node:
+            self._reporter.report(node, status)
+
+    def _say_goodbye(self) -> None:
+        """Outside a pod, nothing else tells the controller that this node serves no claims."""
+        if not self._settings.pod_name:
+            with suppress(ApiError):
+                self._report(_STOPPED)
+
+
+def _boot_id(host_root: Path) -> str:
+    path = "proc/sys/kernel/random/boot_id"
+    try:
+        return (host_root / path).read_text().strip()
+    except OSError:
+        return Path("/", path).read_text().strip()

@@ -1,0 +1,61 @@
+"""A gRPC server on a Unix socket, which comes back if somebody removes the socket."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+
+from dra_driver.problems import ProblemError
+from kubelet_plugin.reasons import NodeReason
+
+_LONGEST_PATH = 107
+
+
+class SocketServer:
+    def __init__(
+        self, path: Path, handlers: Sequence[grpc.GenericRpcHandler], threads: int
+    ) -> None:
+        self._path, self._handlers = path, list(handlers)
+        self._pool = ThreadPoolExecutor(threads, path.name)
+        # Stopping one would unlink the path, which by then is its successor's.
+        self._servers: list[grpc.Server] = []
+        self._lock = threading.Lock()
+        self._stopped = False
+
+    @property
+    def serving(self) -> bool:
+        return bool(self._servers) and not self._stopped and self._path.is_socket()
+
+    def ensure(self) -> None:
+        with self._lock:
+            if not (self.serving or self._stopped):
+                self._start()
+
+    def _start(self) -> None:
+        try:
+            if len(bytes(self._path)) > _LONGEST_PATH:
+                raise OSError(f"a socket's path may have at most {_LONGEST_PATH} bytes")
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.unlink(missing_ok=True)
+            server = grpc.server(self._pool, self._handlers)
+            server.add_insecure_port(f"unix:{self._path}")
+        except (OSError, RuntimeError) as error:
+            raise ProblemError(
+                NodeReason.CANNOT_SERVE,
+                f"cannot listen on {self._path}: {error}",
+                "check the Helm values kubeletPlugin.kubeletPluginsDirectoryPath and "
+                "kubeletRegistrarDirectoryPath",
+            ) from error
+        server.start()
+        self._servers.append(server)
+
+    def stop(self, grace_seconds: float) -> None:
+        """Lets the calls in flight finish."""
+        with self._lock:
+            self._stopped = True
+        for stopped in [server.stop(grace_seconds) for server in self._servers]:
+            stopped.wait()
+        if self._servers:
+            self._path.unlink(missing_ok=True)
