@@ -69,6 +69,7 @@ class Plugin:
                 gpus=self._monitor,
                 view=self._cluster.node,
                 claims_in_use=claims_in_use,
+                sharing=self._cluster.sharing,
             ),
             client=client,
             store=store,
@@ -81,7 +82,7 @@ class Plugin:
         self._reporter.announce_once(*self._loaded.unreadable.values())
 
         endpoint = settings.plugin_folder / "dra.sock"
-        self._health = HealthService(settings.node_name)
+        self._health = HealthService(settings.node_name, store)
         self._registration = RegistrationService(endpoint, self._reporting.wake)
         handlers = [*DraService(preparer, self._sweeping.wake).handlers(), self._health.handler()]
         # Registration has threads of its own: the kubelet allows it only a second.

@@ -16,6 +16,7 @@ class ClaimReason(Reason):
     INTERNAL = "InternalError"
     INVALID_CONFIG = "InvalidConfig"
     NOT_ALLOCATED = "ClaimNotAllocated"
+    SPANS_GPUS = "RequestSpansSharedGpus"
 
 
 class DaemonPodReason(Reason):
@@ -35,6 +36,7 @@ class WorkloadReason(Reason):
     DAEMON_RESTARTED = "MpsDaemonRestarted"
     OWN_SHM = "MpsShmConflict"
     SEVERAL_DAEMONS = "MpsSeveralDaemons"
+    SEVERAL_SHARES = "MpsSeveralShares"
     SEVERAL_USERS = "MpsSeveralUsers"
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field, field_validator
+
 from dra_driver.models.base import Model
 from dra_driver.names import DRIVER_NAME
 
@@ -20,6 +22,18 @@ class AllocatedDevice(Model):
     pool: str
     device: str
     admin_access: bool = False
+    share_id: str | None = Field(default=None, alias="shareID")
+    consumed_capacity: tuple[tuple[str, str], ...] = ()  # pairs, so that this can be hashed
+
+    @field_validator("consumed_capacity", mode="before")
+    @classmethod
+    def _as_pairs(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return sorted(
+                (name.removeprefix(f"{DRIVER_NAME}/"), str(amount))
+                for name, amount in value.items()
+            )
+        return value
 
     @property
     def main_request(self) -> str:

@@ -68,7 +68,7 @@ def _check_size(parameters: object) -> None:
 
 def _mistake(model: type[BaseModel], detail: ErrorDetails) -> Mistake:
     path, kind, value = detail["loc"], detail["type"], quoted(detail["input"])
-    if path[-1:] == ("[key]",):
+    if kind == "value_error" and path[-1:] == ("[key]",):
         return Mistake(path[:-2], f"has the key {value}, which {detail['ctx']['error']}")
     if kind == "value_error":
         return Mistake(path, f"is {value}, but {detail['ctx']['error']}")

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, StringConstraints
 
 from dra_driver.models.base import Model
 from dra_driver.models.claims import AllocatedDevice, ClaimRef
+from dra_driver.models.shapes import Shape, parse_name
 
 # Ids become parts of paths and of object names.
 ID_PATTERN = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
@@ -39,6 +40,15 @@ class Daemon(Stored):
     limits: Limits = Limits()
     multi_user: bool = False
     shm_mib: int = 64
+    shared: bool = False  # among claims: it starts with the first, and stops after the last
+
+
+class Share(Stored):
+    """What a request holds of a shared device, and the limits of its containers."""
+
+    memory_mib: int = 0
+    compute: int = 0
+    limits: Limits = Limits()
 
 
 class GpuSetting(Stored):
@@ -56,6 +66,11 @@ class PreparedDevice(Stored):
     gpu_uuid: str  # the parent's, for a MIG device
     cdi_name: str
     daemon_id: Id | None = None
+    share: Share | None = None
+
+    @cached_property
+    def shape(self) -> Shape | None:
+        return parse_name(self.allocation.device)[1]
 
 
 class PreparedClaim(Stored):

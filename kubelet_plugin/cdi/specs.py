@@ -1,10 +1,12 @@
 """The CDI spec of a prepared claim."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from dra_driver.driver_root import DriverFiles
 from dra_driver.models.inventory import Device, Inventory
 from dra_driver.models.prepared import Daemon, Limits, PreparedClaim, PreparedDevice
+from dra_driver.models.quantity import MIB
 from dra_driver.names import MPS_PIPE_DIRECTORY
 from dra_driver.node_state.cdi_files import CDI_KIND, CdiFiles
 from dra_driver.node_state.mps_folders import MpsFolders
@@ -36,9 +38,14 @@ class SpecBuilder:
         daemons = {daemon.id: daemon for daemon in record.daemons}
         devices = {}
         for device in record.devices:
-            edits = self._nodes.of(_present(device.uuid, inventory), files)
+            hardware = _present(device.uuid, inventory)
+            edits = self._nodes.of(hardware, files)
             if device.daemon_id:
-                edits += self._mps_edits(daemons[device.daemon_id])
+                daemon = daemons[device.daemon_id]
+                limits = device.share.limits if device.share else daemon.limits
+                edits += self._mps_edits(daemon, limits)
+                if len(daemon.uuids) == 1:
+                    edits += Edits(env=tuple(_share_variables(limits, hardware)))
             devices[device.cdi_name] = {"name": device.cdi_name, "containerEdits": edits.to_json()}
         uid = record.ref.uid
         marker = Mount(str(self._specs.path(uid)), marker_path(uid), ("ro", "nosuid", "bind"))
@@ -60,12 +67,12 @@ class SpecBuilder:
             edits += self._nodes.of(_present(uuid, inventory), files)
         return tuple(f"{node.path}={node.major}:{node.minor}" for node in edits.device_nodes)
 
-    def _mps_edits(self, daemon: Daemon) -> Edits:
+    def _mps_edits(self, daemon: Daemon, limits: Limits) -> Edits:
         folders = self._folders.of(daemon.id)
         return Edits(
             env=(
                 f"CUDA_MPS_PIPE_DIRECTORY={MPS_PIPE_DIRECTORY}",
-                *_limit_variables(daemon.limits, daemon.uuids),
+                *_limit_variables(limits, daemon.uuids),
             ),
             mounts=(
                 Mount(str(folders.pipe), MPS_PIPE_DIRECTORY, _SHARED),
@@ -85,6 +92,15 @@ def _limit_variables(limits: Limits, uuids: tuple[str, ...]) -> list[str]:
         listed = ",".join(f"{key}={mib}M" for key, mib in zip(keys, sizes, strict=True) if mib)
         variables.append(f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={listed}")
     return variables
+
+
+def _share_variables(limits: Limits, device: Device) -> Iterator[str]:
+    """For programs such as vLLM, which size themselves from the whole GPU's memory."""
+    yield f"GPU_DRA_COMPUTE_FRACTION={(limits.thread_percentage or 100) / 100:g}"
+    if size := limits.memory_mib.get(device.uuid, 0) * MIB or device.memory_bytes:
+        yield f"GPU_DRA_MEMORY_BYTES={size}"
+        if device.memory_bytes:
+            yield f"GPU_DRA_MEMORY_FRACTION={size * 10_000 // device.memory_bytes / 10_000:g}"
 
 
 def _present(uuid: str, inventory: Inventory) -> Device:

@@ -2,9 +2,10 @@
 
 import time
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from dra_driver.models.claims import Claim
-from dra_driver.models.prepared import GpuSetting, Phase, PreparedClaim
+from dra_driver.models.prepared import Phase, PreparedClaim
 from dra_driver.node_state.records import RecordStore
 from kubelet_plugin.cdi.specs import SpecBuilder
 from kubelet_plugin.claims.calls import Busy, Call, Locks
@@ -15,6 +16,12 @@ from kubelet_plugin.planning.conflicts import Conflict, find_conflict
 from kubelet_plugin.planning.plan import plan_claim
 
 _MPS_PROGRAMS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
+
+
+class _Holder(Enum):
+    GONE = auto()
+    STAYING = auto()
+    UNSETTLED = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +47,9 @@ class Admission:
         while True:
             with self.locks.hold("GPU", plan.held_gpus, call):
                 call.check()
-                conflict = find_conflict(plan, self.store.all())
+                conflict = find_conflict(plan, self.store.all(), driver.inventory)
                 if conflict is None:
-                    settings = tuple(map(self._with_previous_mode, plan.settings))
-                    record = plan.model_copy(update={"settings": settings})
+                    record = self._beside_its_neighbours(plan)
                     self.store.save(record)
                     return record
             if not self._clear(conflict, call):
@@ -59,34 +65,54 @@ class Admission:
         if plan.has_effects:
             self.builder.build(plan, driver.files, driver.inventory)
 
-    def _with_previous_mode(self, setting: GpuSetting) -> GpuSetting:
+    def _beside_its_neighbours(self, plan: PreparedClaim) -> PreparedClaim:
+        if not plan.has_effects:
+            return plan
+        current = [r for r in self.store.all() if r.boot_id == self.machine.boot_id]
+        # A shared daemon keeps the settings that it started with, whatever its policy says now.
+        running = {d.id: d for record in current for d in record.daemons if d.shared}
         # Where a record has changed the mode already, it alone knows what was there before.
-        known = (
-            other.previous_compute_mode
-            for record in self.store.all()
-            if record.boot_id == self.machine.boot_id
-            for other in record.settings
-            if other.uuid == setting.uuid
+        modes = {s.uuid: s.previous_compute_mode for record in current for s in record.settings}
+        for setting in plan.settings:
+            if setting.uuid not in modes:
+                modes[setting.uuid] = int(self.machine.gpus.compute_mode(setting.uuid) or 0)
+        return plan.model_copy(
+            update={
+                "daemons": tuple(running.get(daemon.id, daemon) for daemon in plan.daemons),
+                "settings": tuple(
+                    setting.model_copy(update={"previous_compute_mode": modes[setting.uuid]})
+                    for setting in plan.settings
+                ),
+            }
         )
-        mode = next(known, None)
-        if mode is None:
-            mode = self.machine.gpus.compute_mode(setting.uuid) or 0
-        return setting.model_copy(update={"previous_compute_mode": int(mode)})
 
     def _clear(self, conflict: Conflict, call: Call) -> bool:
-        """Whether the holder has gone. Raises if it is there to stay."""
-        uid = conflict.holder.ref.uid
-        leaving = conflict.holder.phase is Phase.RELEASING
+        """Whether a holder has gone. Raises if all are there to stay."""
+        staying = 0
+        for holder in conflict.holders:
+            outcome = self._evict(holder, call)
+            if outcome is _Holder.GONE:
+                return True
+            staying += outcome is _Holder.STAYING
+        if staying == len(conflict.holders):
+            raise conflict.error()
+        return False
+
+    def _evict(self, seen: PreparedClaim, call: Call) -> _Holder:
+        uid = seen.ref.uid
         try:
-            with self.locks.hold("claim", [uid], call if leaving else call.within(0)):
+            with self.locks.hold(
+                "claim", [uid], call if seen.phase is Phase.RELEASING else call.within(0)
+            ):
                 holder = self.store.get(uid)
                 if holder is None:
-                    return True
+                    return _Holder.GONE
                 if holder.phase is Phase.RELEASING or holder.boot_id != self.machine.boot_id:
                     self.releaser.release(holder, call)
-                    return True
+                    return _Holder.GONE
                 if self.reader.owner_of(holder, call):
-                    raise conflict.error()
-                return self.releaser.release_abandoned(holder, call)
+                    return _Holder.STAYING
+                released = self.releaser.release_abandoned(holder, call)
+                return _Holder.GONE if released else _Holder.UNSETTLED
         except Busy:
-            return False
+            return _Holder.UNSETTLED

@@ -46,6 +46,23 @@ class Effects:
                 if setting.time_slice:
                     self._machine.gpus.set_time_slice(setting.uuid, setting.time_slice)
 
+    def are_in_force(self, record: PreparedClaim, call: Call) -> bool:
+        """Whether a prepared neighbour on a shared GPU has seen to it all."""
+        if any(device.share is None for device in record.devices):
+            return False
+        with self._holding(record, call):
+            prepared = [
+                other
+                for other in self._active_besides(record)
+                if other.phase is Phase.PREPARED and not other.salvaged
+            ]
+            covered = {
+                device.uuid for other in prepared for device in other.devices if device.share
+            }
+            return all(device.uuid in covered for device in record.devices) and all(
+                self._daemons.status(daemon.id).ready for daemon in record.daemons
+            )
+
     def undo(self, record: PreparedClaim, call: Call) -> None:
         """Leaves alone what another claim relies on."""
         with self._holding(record, call):
@@ -86,7 +103,7 @@ class Effects:
                 boot_id=record.boot_id,
                 driver_version=driver.inventory.driver_version,
             ),
-            claim_uid=record.ref.uid,
+            claim_uid=None if daemon.shared else record.ref.uid,
             driver_root=str(driver.files.root.host_path),
             runtime_folders=tuple(map(str, driver.files.runtime_folders)),
             device_nodes=self._builder.daemon_nodes(daemon, driver.files, driver.inventory),

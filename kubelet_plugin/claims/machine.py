@@ -1,12 +1,13 @@
 """What preparing needs of the node, behind one interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from dra_driver.nvml.modes import ComputeMode
 
 from dra_driver.driver_root import DriverFiles
+from dra_driver.models.gpu_node import DeviceSharing
 from dra_driver.models.inventory import Fault, Inventory
 from dra_driver.problems import ProblemError
 from kubelet_plugin.claims.calls import Call
@@ -40,6 +41,7 @@ class Machine:
     gpus: Gpus
     view: Callable[[float], NodeView | None]  # waits up to so many seconds for the first sight
     claims_in_use: Callable[[], set[str]]
+    sharing: Callable[[], Mapping[str, DeviceSharing]] = dict
 
     def driver(self, call: Call) -> Driver:
         hardware = self.gpus.current(call.remaining_seconds)
@@ -58,6 +60,7 @@ class Machine:
             inventory=driver.inventory,
             faults=driver.faults,
             rules=self.rules,
+            sharing=self.sharing(),
         )
 
     def node(self, call: Call) -> NodeView:

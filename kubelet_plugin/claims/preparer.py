@@ -61,7 +61,7 @@ class Preparer:
         is_new = self.store.get(claim.ref.uid) is None
         record = usable or self.admission.admit(claim, driver, call)
         try:
-            if record.has_effects:
+            if record.has_effects and not self.effects.are_in_force(record, call):
                 self.effects.apply(record, driver, call)
                 for daemon in record.daemons:
                     self.daemons.await_ready(daemon.id, call)

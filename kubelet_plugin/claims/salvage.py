@@ -14,6 +14,7 @@ from dra_driver.nvml.modes import ComputeMode
 from dra_driver.models.claims import AllocatedDevice, ClaimRef
 from dra_driver.models.inventory import Inventory
 from dra_driver.models.prepared import Daemon, GpuSetting, Phase, PreparedClaim, PreparedDevice
+from dra_driver.models.shapes import parse_name
 from dra_driver.names import MPS_PIPE_DIRECTORY
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.records import RecordStore
@@ -24,7 +25,7 @@ from kubelet_plugin.claims.reader import is_uid
 from kubelet_plugin.mps.daemons import Daemons
 from kubelet_plugin.mps.manifests import DaemonRecord
 from kubelet_plugin.planning.facts import Grant
-from kubelet_plugin.planning.plan import ADMIN_SUFFIX, prepared_device
+from kubelet_plugin.planning.plan import ADMIN_SUFFIX, REPEAT_MARK, prepared_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +83,14 @@ class Salvager:
         self, uid: str, spec: dict[str, Any], inventory: Inventory
     ) -> Iterator[PreparedDevice]:
         for entry in spec.get("devices", ()):
-            name = entry["name"].removeprefix(f"{uid}-")
+            name = entry["name"].removeprefix(f"{uid}-").partition(REPEAT_MARK)[0]
             allocation = AllocatedDevice(
                 request="",
                 pool=self.machine.name,
                 device=name.removesuffix(ADMIN_SUFFIX),
                 admin_access=name.endswith(ADMIN_SUFFIX),
             )
-            if device := inventory.devices.get(allocation.device):
+            if device := inventory.devices.get(parse_name(allocation.device)[0]):
                 yield prepared_device(uid, Grant(allocation, device), None)
 
 

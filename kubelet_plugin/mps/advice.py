@@ -16,6 +16,7 @@ class Client:
     pod: PodView
     container: ContainerView
     daemon_ids: frozenset[str]
+    shares: tuple[str, ...]  # claim/request, on shared GPUs
 
 
 def find_clients(pods: Iterable[PodView], records: Iterable[PreparedClaim]) -> list[Client]:
@@ -23,28 +24,38 @@ def find_clients(pods: Iterable[PodView], records: Iterable[PreparedClaim]) -> l
     clients = []
     for pod in pods:
         for container in pod.containers:
-            daemon_ids = frozenset(
-                device.daemon_id
+            given = [
+                (use.claim_name, device)
                 for use in container.uses
                 if (record := by_name.get((pod.subject.namespace or "", use.claim_name)))
                 for device in record.devices
                 if device.daemon_id and use.request in (None, device.allocation.main_request)
-            )
-            if daemon_ids:
-                clients.append(Client(pod, container, daemon_ids))
+            ]
+            daemon_ids = frozenset(str(device.daemon_id) for _, device in given)
+            shares = {f"{claim}/{d.allocation.main_request}" for claim, d in given if d.share}
+            if given:
+                clients.append(Client(pod, container, daemon_ids, tuple(sorted(shares))))
     return clients
 
 
 def container_warnings(client: Client) -> Iterator[Problem]:
     container = client.container
+    size = "the policy's shmSize" if client.shares else "sharing.mpsConfig.shmSize"
     if container.shm_volume:
         yield Problem(
             WorkloadReason.OWN_SHM,
             f"container {container.name} mounts the volume {container.shm_volume} at /dev/shm, "
             "where it must see the MPS daemon's; one hides the other",
-            "remove that volumeMount, and set the size with sharing.mpsConfig.shmSize",
+            f"remove that volumeMount, and set the size with {size}",
         )
-    if len(client.daemon_ids) > 1:
+    if len(client.shares) > 1:
+        yield Problem(
+            WorkloadReason.SEVERAL_SHARES,
+            f"container {container.name} names the shared requests {' and '.join(client.shares)}, "
+            "but gets the GPU and the limits of only one",
+            "ask for one larger share, or give each request a container of its own",
+        )
+    elif len(client.daemon_ids) > 1:
         yield Problem(
             WorkloadReason.SEVERAL_DAEMONS,
             f"container {container.name} is given {len(client.daemon_ids)} MPS daemons, "
@@ -62,10 +73,11 @@ def user_warning(
     if multi_user_in_force or len({user or 0 for user in users}) < 2:
         return None
     listed = ", ".join(sorted("the image's user" if user is None else str(user) for user in users))
+    setting = "multiUser in the sharing policy" if daemon.shared else "sharing.mpsConfig.multiUser"
     other_way = (
         "install an NVIDIA driver that has multi-user mode, which this node's lacks"
         if daemon.multi_user
-        else "set sharing.mpsConfig.multiUser to true"
+        else f"set {setting} to true"
     )
     return Problem(
         WorkloadReason.SEVERAL_USERS,

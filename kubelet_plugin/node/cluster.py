@@ -7,6 +7,7 @@ from dra_driver import names
 from dra_driver.kube.client import Json, KubeClient
 from dra_driver.kube.informer import Informer
 from dra_driver.kube.resources import DEPLOYMENTS, GPU_NODES, NODES, PODS
+from dra_driver.models.gpu_node import DeviceSharing
 from kubelet_plugin.node.pods import PodView, trim_pod
 from kubelet_plugin.node.view import NodeView
 
@@ -61,6 +62,11 @@ class ClusterView:
 
     def gpu_node(self) -> Json | None:
         return self._gpu_nodes.get(self._name)
+
+    def sharing(self) -> dict[str, DeviceSharing]:
+        self._gpu_nodes.synced.wait(5)
+        entries = (self.gpu_node() or {}).get("status", {}).get("sharing", ())
+        return {entry["device"]: DeviceSharing.model_validate(entry) for entry in entries}
 
     def pods(self) -> list[PodView]:
         return list(self._pods.items().values())

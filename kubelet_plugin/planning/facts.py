@@ -1,9 +1,12 @@
 """What a plan depends on, beside the claim."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from dra_driver.models.claims import AllocatedDevice
+from dra_driver.models.gpu_node import DeviceSharing
 from dra_driver.models.inventory import Device, Fault, Inventory
+from dra_driver.models.shapes import Shape, parse_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class NodeFacts:
     inventory: Inventory
     faults: tuple[Fault, ...] = ()
     rules: Rules
+    sharing: Mapping[str, DeviceSharing] = field(default_factory=dict)  # by device name
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,8 @@ class Grant:
 
     allocation: AllocatedDevice
     device: Device
+
+    @property
+    def shape(self) -> Shape | None:
+        """None also for admin access, which looks at the device and takes no share of it."""
+        return None if self.allocation.admin_access else parse_name(self.allocation.device)[1]

@@ -7,6 +7,7 @@ from dra_driver.models.config_parsing import ConfigError, Mistake
 from dra_driver.models.inventory import Device
 from dra_driver.models.prepared import Daemon, Limits
 from dra_driver.models.quantity import MIB, format_quantity
+from dra_driver.models.shapes import is_volta_or_later
 
 _FOR_ALL = "defaultPinnedDeviceMemoryLimit"
 _PER_DEVICE = "defaultPerDevicePinnedMemoryLimit"
@@ -34,7 +35,7 @@ def plan_daemon(claim_uid: str, devices: list[Device], config: MpsConfig, shm_mi
     )
 
 
-def plan_limits(devices: list[Device], config: MpsConfig) -> Limits:
+def plan_limits(devices: list[Device], config: MpsConfig, most_mib: int = 0) -> Limits:
     """An index in the config counts into `devices`."""
     uuids = [device.uuid for device in devices]
     asked: dict[str, tuple[int, tuple[str, ...]]] = {}
@@ -54,12 +55,10 @@ def plan_limits(devices: list[Device], config: MpsConfig) -> Limits:
     for device in devices:
         mib, path = asked.get(device.uuid, (0, ()))
         # Where NVML has no figure, any limit passes that fits the daemon's integer.
-        most_mib = device.memory_bytes // MIB if device.memory_bytes else 1 << 24
-        if mib > most_mib:
-            text = (
-                f"is {size(mib)}, but may be at most {size(most_mib)}, the memory of {device.name}"
-            )
-            raise mistake(text, *path)
+        most = most_mib or (device.memory_bytes or 0) // MIB or 1 << 24
+        if mib > most:
+            bound = "the claim's share" if most_mib else f"the memory of {device.name}"
+            raise mistake(f"is {size(mib)}, but may be at most {size(most)}, {bound}", *path)
     return Limits(
         # The daemon ignores 0, so with NVIDIA's driver it has always meant no limit.
         thread_percentage=config.default_active_thread_percentage or None,
@@ -68,8 +67,8 @@ def plan_limits(devices: list[Device], config: MpsConfig) -> Limits:
 
 
 def _check_multi_user(device: Device) -> None:
-    capability = device.gpu.cuda_compute_capability
-    if capability and int(capability.partition(".")[0]) < 7:
+    if not is_volta_or_later(device):
+        capability = device.gpu.cuda_compute_capability
         raise mistake(
             f"is true, but needs compute capability 7.0, and {device.name} has {capability}",
             "multiUser",

@@ -1,5 +1,8 @@
 """The plan of one claim, in the form in which it is recorded."""
 
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import get_args
 
 from dra_driver.nvml.modes import ComputeMode
@@ -7,14 +10,34 @@ from dra_driver.nvml.modes import ComputeMode
 from dra_driver.models.claims import AllocatedDevice, Claim
 from dra_driver.models.config import GpuSharing, Interval, MpsConfig
 from dra_driver.models.config_parsing import ConfigError
-from dra_driver.models.prepared import Daemon, GpuSetting, Phase, PreparedClaim, PreparedDevice
+from dra_driver.models.prepared import (
+    Daemon,
+    GpuSetting,
+    Phase,
+    PreparedClaim,
+    PreparedDevice,
+    Share,
+)
+from dra_driver.models.shapes import parse_name
 from dra_driver.problems import ProblemError
 from kubelet_plugin.planning.facts import Grant, NodeFacts
 from kubelet_plugin.planning.mps import plan_daemon
 from kubelet_plugin.planning.precedence import Group, group_by_config
+from kubelet_plugin.planning.shares import check_requests, plan_share
 from kubelet_plugin.reasons import ClaimReason
 
 ADMIN_SUFFIX = "-admin"
+REPEAT_MARK = "_"  # before a number, where a claim has several shares of one device
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What one device of the allocation needs."""
+
+    grant: Grant
+    daemon: Daemon | None = None
+    setting: GpuSetting | None = None
+    share: Share | None = None
 
 
 def plan_claim(claim: Claim, node: NodeFacts, *, running: bool = False) -> PreparedClaim:
@@ -23,22 +46,22 @@ def plan_claim(claim: Claim, node: NodeFacts, *, running: bool = False) -> Prepa
     if not running:
         for grant in grants:
             _check_health(grant, node)
-    devices: list[PreparedDevice] = []
-    daemons: list[Daemon] = []
-    settings: list[GpuSetting] = []
-    for group in group_by_config(claim.configs, grants):
-        daemon = _daemon(claim, group, node)
-        daemons += [daemon] if daemon else []
-        settings += _settings(group, node)
-        devices += [prepared_device(claim.ref.uid, grant, daemon) for grant in group.grants]
+    check_requests(grants)
+    steps = [
+        step
+        for group in group_by_config(claim.configs, grants)
+        for step in _steps(claim.ref.uid, group, node)
+    ]
+    daemons = {step.daemon.id: step.daemon for step in steps if step.daemon}
+    settings = {step.setting.uuid: step.setting for step in steps if step.setting}
     return PreparedClaim(
         ref=claim.ref,
         boot_id=node.boot_id,
         # With nothing to change, one write says all that there is to say.
         phase=Phase.PREPARING if daemons or settings else Phase.PREPARED,
-        devices=tuple(devices),
-        daemons=tuple(daemons),
-        settings=tuple(settings),
+        devices=tuple(_devices(claim.ref.uid, steps)),
+        daemons=tuple(daemons.values()),
+        settings=tuple(settings.values()),
     )
 
 
@@ -53,8 +76,18 @@ def prepared_device(uid: str, grant: Grant, daemon: Daemon | None) -> PreparedDe
     )
 
 
+def _devices(uid: str, steps: list[_Step]) -> Iterator[PreparedDevice]:
+    seen: Counter[str] = Counter()
+    for step in steps:
+        device = prepared_device(uid, step.grant, step.daemon)
+        repeats = seen[device.cdi_name]
+        seen[device.cdi_name] += 1
+        name = f"{device.cdi_name}{REPEAT_MARK}{repeats}" if repeats else device.cdi_name
+        yield device.model_copy(update={"cdi_name": name, "share": step.share})
+
+
 def _grant(allocation: AllocatedDevice, node: NodeFacts) -> Grant:
-    device = node.inventory.devices.get(allocation.device)
+    device = node.inventory.devices.get(parse_name(allocation.device)[0])
     if device is None or allocation.pool != node.name:
         raise ProblemError(
             ClaimReason.DEVICE_NOT_FOUND,
@@ -75,41 +108,52 @@ def _check_health(grant: Grant, node: NodeFacts) -> None:
             )
 
 
-def _daemon(claim: Claim, group: Group, node: NodeFacts) -> Daemon | None:
-    if group.sharing is None or group.sharing.strategy != "MPS":
+def _steps(uid: str, group: Group, node: NodeFacts) -> Iterator[_Step]:
+    daemon = _own_daemon(uid, group, node)
+    for grant in group.grants:
+        if grant.shape:
+            _check_gate(grant.shape.strategy, node)
+            planned = plan_share(grant, group, node)
+            yield _Step(grant, planned.daemon, _setting(grant, planned.daemon), planned.share)
+        elif group.sharing:
+            _check_gate(group.sharing.strategy, node)
+            yield _Step(grant, daemon, _setting(grant, daemon, _time_slice(group)))
+        else:
+            yield _Step(grant)
+
+
+def _own_daemon(uid: str, group: Group, node: NodeFacts) -> Daemon | None:
+    devices = [grant.device for grant in group.grants if grant.shape is None]
+    if not devices or group.sharing is None or group.sharing.strategy != "MPS":
         return None
-    _check_gate(node.rules.mps, "MPS", "MPSSupport")
-    devices = [grant.device for grant in group.grants]
     config = group.sharing.mps_config or MpsConfig()
     try:
-        return plan_daemon(claim.ref.uid, devices, config, node.rules.shm_mib)
+        return plan_daemon(uid, devices, config, node.rules.shm_mib)
     except ConfigError as error:
-        raise group.refusal(error) from None
+        raise group.refusal(error, group.grants[0]) from None
 
 
-def _settings(group: Group, node: NodeFacts) -> list[GpuSetting]:
-    if group.sharing is None:
-        return []
+def _time_slice(group: Group) -> int:
+    config = group.sharing.time_slicing_config if isinstance(group.sharing, GpuSharing) else None
+    return get_args(Interval).index(config.interval) if config and config.interval else 0
+
+
+def _setting(grant: Grant, daemon: Daemon | None, time_slice: int = 0) -> GpuSetting | None:
+    if grant.device.mig:
+        return None
     # Exclusive mode keeps a client from going round the daemon, and would defeat time-slicing.
-    mode, level = ComputeMode.EXCLUSIVE_PROCESS, 0
-    if group.sharing.strategy == "TimeSlicing":
-        _check_gate(node.rules.time_slicing, "TimeSlicing", "TimeSlicingSettings")
-        config = (
-            group.sharing.time_slicing_config if isinstance(group.sharing, GpuSharing) else None
-        )
-        interval = config.interval if config and config.interval else "Default"
-        mode, level = ComputeMode.DEFAULT, get_args(Interval).index(interval)
-    return [
-        GpuSetting(uuid=grant.device.uuid, compute_mode=mode, time_slice=level)
-        for grant in group.grants
-        if grant.device.mig is None
-    ]
+    mode = ComputeMode.EXCLUSIVE_PROCESS if daemon else ComputeMode.DEFAULT
+    return GpuSetting(uuid=grant.device.uuid, compute_mode=mode, time_slice=time_slice)
 
 
-def _check_gate(enabled: bool, strategy: str, gate: str) -> None:
+def _check_gate(strategy: str, node: NodeFacts) -> None:
+    gate, enabled = {
+        "MPS": ("MPSSupport", node.rules.mps),
+        "TimeSlicing": ("TimeSlicingSettings", node.rules.time_slicing),
+    }[strategy]
     if not enabled:
         raise ProblemError(
             ClaimReason.FEATURE_DISABLED,
-            f"sharing.strategy is {strategy}, which is switched off on this node",
-            f"set the Helm value featureGates.{gate} to true, or remove the config",
+            f"the claim needs the sharing strategy {strategy}, which is switched off on this node",
+            f"set the Helm value featureGates.{gate} to true",
         )

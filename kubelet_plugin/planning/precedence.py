@@ -20,8 +20,8 @@ class Group:
     sharing: Sharing | None
     grants: list[Grant] = field(default_factory=list)
 
-    def refusal(self, error: ConfigError) -> ProblemError:
-        return _refusal(self.entry, self.grants[0], error)
+    def refusal(self, error: ConfigError, grant: Grant) -> ProblemError:
+        return _refusal(self.entry, grant, error)
 
 
 def group_by_config(entries: tuple[ConfigEntry, ...], grants: list[Grant]) -> list[Group]:

@@ -66,6 +66,7 @@ class DraService:
                     pool_name=device.allocation.pool,
                     device_name=device.allocation.device,
                     cdi_device_ids=[cdi_id(device)],
+                    share_id=device.allocation.share_id,
                 )
         return response
 

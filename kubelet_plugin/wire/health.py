@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import grpc
 
+from dra_driver.models.shapes import parse_name
+from dra_driver.node_state.records import RecordStore
 from kubelet_plugin.hardware.monitor import Hardware
 from kubelet_plugin.wire.generated import health_pb2 as pb
 
@@ -14,8 +16,8 @@ _RESEND_SECONDS = 10.0
 
 
 class HealthService:
-    def __init__(self, node_name: str) -> None:
-        self._node_name = node_name
+    def __init__(self, node_name: str, store: RecordStore) -> None:
+        self._node_name, self._store = node_name, store
         self._hardware: Hardware | None = None
         self._streams: set[threading.Event] = set()
         self._closed = False
@@ -60,7 +62,12 @@ class HealthService:
 
     def _report(self, hardware: Hardware) -> pb.NodeWatchResourcesResponse:
         response = pb.NodeWatchResourcesResponse()
-        for name, device in (hardware.inventory.devices if hardware.inventory else {}).items():
+        devices = hardware.inventory.devices if hardware.inventory else {}
+        # A pod on a shared device knows it by the name of its part.
+        held = {d.allocation.device for record in self._store.all() for d in record.devices}
+        for name in sorted(devices.keys() | held):
+            if (device := devices.get(parse_name(name)[0])) is None:
+                continue
             faults = [fault.message for fault in hardware.faults if fault.affects(device)]
             response.devices.add(
                 device=pb.DeviceIdentifier(pool_name=self._node_name, device_name=name),

@@ -1,0 +1,164 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dra_driver.models.gpu_node import DeviceSharing
+from dra_driver.models.shapes import Shape, parse_name
+from dra_driver.node_state.records import decode_record, encode_record
+from dra_driver.problems import ProblemError
+from kubelet_plugin.planning.conflicts import find_conflict
+from kubelet_plugin.planning.facts import NodeFacts, Rules
+from kubelet_plugin.planning.plan import plan_claim
+from tests.rig.claims import allocated, entry, gpu, inventory, mig_gpu, mps, result, time_slicing
+
+INVENTORY = inventory(gpu(0), gpu(1), mig_gpu(2))
+
+
+def plan(results, *entries, uid="a", **policy):
+    sharing = DeviceSharing(device="gpu-0", policy="p", shape=Shape(strategy="MPS"), **policy)
+    node = NodeFacts(
+        name="node-0",
+        boot_id="boot",
+        inventory=INVENTORY,
+        rules=Rules(shm_mib=4096),
+        sharing={"gpu-0": sharing},
+    )
+    return plan_claim(allocated(results, entries, uid), node)
+
+
+def share(memory, compute, request="gpu"):
+    consumed = {"memory": memory, "compute": str(compute), "clients": "1"}
+    return result("gpu-0-mps", request, consumedCapacity=consumed, shareID=f"id-{request}")
+
+
+def limits(planned):
+    found = (device.share.limits for device in planned.devices)
+    return [(each.thread_percentage, *each.memory_mib.values()) for each in found]
+
+
+@settings(derandomize=True)
+@given(
+    st.sampled_from(["MPS", "TimeSlicing"]),
+    st.integers(1, 100),
+    st.sampled_from(list(INVENTORY.devices)),
+)
+def test_every_published_name_gives_its_shape_back(strategy, replicas, device):
+    shape = Shape(strategy=strategy, replicas=replicas)
+
+    assert [parse_name(name) for name in set(shape.names(device))] == [(device, shape)] * replicas
+    assert parse_name(device) == (device, None)
+
+
+def test_parts_of_one_request_add_up():
+    parts = [
+        result(f"gpu-0-mps-{part}-of-8", request)
+        for part, request in zip("135", "aab", strict=True)
+    ]
+
+    planned = plan(parts)
+
+    assert limits(planned) == [(25, 10240), (25, 10240), (12, 5120)]
+    assert len(planned.daemons) == len(planned.settings) == 1
+
+
+def test_any_size_takes_what_the_scheduler_counted():
+    planned = plan([share("9Gi", 25, "a"), share("1Gi", 5, "b")])
+
+    assert limits(planned) == [(25, 9216), (5, 1024)]
+    assert len({device.cdi_name for device in planned.devices}) == 2
+    assert decode_record(encode_record(planned)) == planned
+
+
+def test_with_no_figures_a_claim_gets_all_but_the_servers_room():
+    assert limits(plan([result("gpu-0-mps")])) == [(100, 40448)]
+
+
+def test_claims_on_one_gpu_have_one_daemon_with_the_policys_settings():
+    first = plan([share("1Gi", 5)], multi_user=True, shm_mib=128)
+    second = plan([share("2Gi", 9)], uid="b", multi_user=True, shm_mib=128)
+
+    assert first.daemons == second.daemons
+    assert (first.daemons[0].multi_user, first.daemons[0].shm_mib) == (True, 128)
+    assert first.daemons[0].id != plan([result("gpu-1-mps")]).daemons[0].id
+
+
+def test_a_config_lowers_a_share():
+    lower = mps(defaultActiveThreadPercentage=10, defaultPinnedDeviceMemoryLimit="1Gi")
+
+    planned = plan([share("9Gi", 25)], entry(lower))
+
+    assert limits(planned) == [(10, 1024)]
+    assert planned.devices[0].share.compute == 25
+
+
+@pytest.mark.parametrize(
+    ("device", "parameters", "message"),
+    [
+        ("mps", mps(defaultActiveThreadPercentage=26), "is 26, but may be at most 25, the claim's"),
+        ("mps", mps(defaultPinnedDeviceMemoryLimit="11Gi"), "at most 10Gi, the claim's share"),
+        ("mps", mps(defaultPerDevicePinnedMemoryLimit={"0": "11Gi"}), "at most 10Gi"),
+        ("mps", mps(multiUser=True), "multiUser is true, but the GPU is shared"),
+        ("mps", mps(shmSize="1Gi"), "shmSize is 1Gi, but the GPU is shared"),
+        ("mps", time_slicing("Default"), "is TimeSlicing, but must be MPS"),
+        ("ts", mps(), "is MPS, but must be TimeSlicing"),
+        ("ts", time_slicing("Long"), "interval is Long, but must be Default"),
+    ],
+)
+def test_a_config_cannot_raise_a_share_or_touch_its_neighbours(device, parameters, message):
+    with pytest.raises(ProblemError, match=message):
+        plan([result(f"gpu-0-{device}-1-of-4")], entry(parameters))
+
+
+@pytest.mark.parametrize("other", ["gpu-1-mps-1-of-4", "gpu-1"])
+def test_a_request_cannot_span_a_shared_gpu_and_another(other):
+    with pytest.raises(ProblemError, match=r"given gpu-0 and gpu-1.*parentUUID"):
+        plan([result("gpu-0-mps-1-of-4"), result(other)])
+
+
+def test_time_sliced_parts_may_span_gpus_and_need_no_daemon():
+    planned = plan([result("gpu-0-ts-1-of-4"), result("gpu-1-ts-1-of-4")])
+
+    assert planned.daemons == ()
+    assert [setting.compute_mode for setting in planned.settings] == [0, 0]
+
+
+def test_admin_access_to_a_part_takes_no_share():
+    assert not plan([result("gpu-0-mps-1-of-4", adminAccess=True)]).has_effects
+
+
+@pytest.mark.parametrize(
+    ("wanted", "refused"),
+    [
+        ("gpu-0-mps-2-of-4", False),
+        ("gpu-1-ts-1-of-4", False),
+        ("gpu-0-mps-1-of-4", True),
+        ("gpu-0-mps-2-of-8", True),
+        ("gpu-0-ts-2-of-4", True),
+        ("gpu-0-mps", True),
+        ("gpu-0", True),
+    ],
+)
+def test_a_gpu_in_use_takes_no_second_shape(wanted, refused):
+    holder = plan([result("gpu-0-mps-1-of-4")])
+
+    assert bool(find_conflict(plan([result(wanted)], uid="b"), [holder], INVENTORY)) == refused
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.tuples(st.integers(1, 20000), st.integers(1, 40)), min_size=5, max_size=12))
+def test_a_share_is_admitted_exactly_while_it_fits(asks):
+    admitted, memory, compute = [], 0, 0
+    for index, (mib, percent) in enumerate(asks):
+        planned = plan([share(f"{mib}Mi", percent)], uid=f"claim-{index}")
+        fits = memory + mib <= 40448 and compute + percent <= 100
+
+        assert (find_conflict(planned, admitted, INVENTORY) is None) == fits
+        if fits:
+            admitted, memory, compute = [*admitted, planned], memory + mib, compute + percent
+
+
+def test_no_more_claims_are_admitted_than_mps_has_clients():
+    tiny = [plan([share("1Mi", 1)], uid=f"claim-{index}") for index in range(49)]
+
+    assert find_conflict(tiny[48], tiny[:47], INVENTORY) is None
+    assert find_conflict(tiny[48], tiny[:48], INVENTORY)
