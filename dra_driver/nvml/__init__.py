@@ -1,0 +1,1 @@
+"""NVML, run in a child process that can be killed when it hangs or its driver changes."""

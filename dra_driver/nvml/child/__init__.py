@@ -1,0 +1,1 @@
+"""The child process. It imports only the standard library and pynvml, to stay small."""

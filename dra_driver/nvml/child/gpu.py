@@ -1,0 +1,104 @@
+"""One GPU's description, under the field names of models.inventory.Gpu, and its vital signs."""
+
+from ctypes import byref
+from typing import Any
+
+import pynvml
+
+from dra_driver.nvml import codes
+from dra_driver.nvml.child.reading import Json, Reading
+
+# By NVML's numbers, and spelled as NVIDIA's DRA driver publishes them.
+_BRANDS = {
+    1: "Quadro",
+    2: "Tesla",
+    3: "NVS",
+    4: "Grid",
+    5: "GeForce",
+    6: "Titan",
+    7: "NvidiaVApps",
+    8: "NvidiaVPC",
+    9: "NvidiaVCS",
+    10: "NvidiaVWS",
+    11: "NvidiaCloudGaming",
+    12: "QuadroRTX",
+    13: "NvidiaRTX",
+    14: "Nvidia",
+    15: "GeForceRTX",
+    16: "TitanRTX",
+}
+_ARCHITECTURES = {
+    2: "Kepler",
+    3: "Maxwell",
+    4: "Pascal",
+    5: "Volta",
+    6: "Turing",
+    7: "Ampere",
+    8: "Ada Lovelace",
+    9: "Hopper",
+    10: "Blackwell",
+    13: "Rubin",
+}
+_ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
+_RECOVERY_ACTION_FIELD = 230
+
+
+def describe(handle: Any, reading: Reading) -> Json:
+    readers = {
+        "minor": pynvml.nvmlDeviceGetMinorNumber,
+        "product_name": pynvml.nvmlDeviceGetName,
+        "brand": lambda gpu: _BRANDS.get(pynvml.nvmlDeviceGetBrand(gpu), "Unknown"),
+        "architecture": _architecture,
+        "cuda_compute_capability": _compute_capability,
+        "memory_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).total or None,
+        "pci_bus_id": _pci_bus_id,
+        "addressing_mode": _addressing_mode,
+    }
+    return {field: reading.get(field, read, handle) for field, read in readers.items()}
+
+
+def vital_signs(handle: Any) -> Json:
+    """Cheap enough to ask every few seconds."""
+    reading = Reading()
+    # A GPU's identity is cached by the library, and this is not: it fails once the GPU is lost.
+    reading.get("compute_mode", pynvml.nvmlDeviceGetComputeMode, handle)
+    reading.get("memory_bytes", pynvml.nvmlDeviceGetMemoryInfo, handle)
+    action = reading.get("recovery_action", _recovery_action, handle)
+    refuses = any(gap["code"] == codes.RESET_REQUIRED for gap in reading.gaps)
+    return {"recovery_action": action or int(refuses)}
+
+
+def uncorrectable_errors(handle: Any) -> int:
+    """Since the GPU's last reset."""
+    kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    return int(Reading().get("ecc", pynvml.nvmlDeviceGetTotalEccErrors, handle, *kind) or 0)
+
+
+def _architecture(handle: Any) -> str:
+    return _ARCHITECTURES.get(pynvml.nvmlDeviceGetArchitecture(handle), "Unknown")
+
+
+def _compute_capability(handle: Any) -> str:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return f"{major}.{minor}"
+
+
+def _pci_bus_id(handle: Any) -> str | None:
+    # NVML pads the domain to eight digits; the kernel pads it to four.
+    domain, _, rest = pynvml.nvmlDeviceGetPciInfo(handle).busId.lower().partition(":")
+    return f"{domain.lstrip('0').zfill(4)}:{rest}" if rest else None
+
+
+def _addressing_mode(handle: Any) -> str | None:
+    # Some releases of pynvml's wrapper leave out the structure's version, which NVML refuses.
+    mode = pynvml.c_nvmlDeviceAddressingMode_t()
+    mode.version = pynvml.nvmlDeviceAddressingMode_v1
+    call = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAddressingMode")
+    pynvml._nvmlCheckReturn(call(handle, byref(mode)))
+    return _ADDRESSING_MODES.get(mode.value)
+
+
+def _recovery_action(handle: Any) -> int:
+    (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
+    pynvml._nvmlCheckReturn(field.nvmlReturn)
+    return int(field.value.uiVal)

@@ -1,0 +1,104 @@
+"""What the parent can ask. Each request runs in a thread of its own."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from dra_driver.nvml import codes
+from dra_driver.nvml.child import gpu, mig
+from dra_driver.nvml.child.events import EventListener
+from dra_driver.nvml.child.reading import Json, Reading
+
+_RETRY_GAPS_SECONDS = 10.0
+
+
+class _AttachedGpu:
+    def __init__(self, index: int, send_event: Callable[[Json], None]) -> None:
+        self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
+        self._listener = EventListener(self.handle, self.uuid, send_event)
+        self._layout: object = ()
+        self._described_at = 0.0
+        self._description: Json = {}
+        self._gaps: list[Json] = []
+        self._uncorrectable_errors = 0
+
+    def look(self, listen: bool) -> Json:
+        """The full description costs many calls, so it is read again only when in doubt."""
+        reading = Reading()
+        if listen:
+            self._listener.ensure_listening(reading)
+        vitals = gpu.vital_signs(self.handle)
+        devices = mig.list_devices(self.handle, reading)
+        layout = None if devices is None else set(devices)
+        retry = self._gaps and time.monotonic() - self._described_at > _RETRY_GAPS_SECONDS
+        if layout != self._layout or retry:
+            self._describe(devices)
+            self._layout = layout
+        return {
+            "gpu": self._description,
+            "gaps": reading.gaps + self._gaps,
+            "vitals": {**vitals, "uncorrectable_errors": self._uncorrectable_errors},
+        }
+
+    def _describe(self, devices: dict[tuple[str, int, int], Any] | None) -> None:
+        reading = Reading()
+        self._description = {
+            "uuid": self.uuid,
+            **gpu.describe(self.handle, reading),
+            "mig_enabled": devices is not None,
+            "mig_devices": mig.describe(self.handle, devices or {}, reading),
+        }
+        # Later errors arrive as events.
+        self._uncorrectable_errors = gpu.uncorrectable_errors(self.handle)
+        self._gaps, self._described_at = reading.gaps, time.monotonic()
+
+
+class Operations:
+    def __init__(self, send_event: Callable[[Json], None]) -> None:
+        self._send_event = send_event
+        self._attached: dict[int, _AttachedGpu] = {}
+
+    def start(self, library: str, lazily: bool) -> Json:
+        """If `lazily`, a GPU is opened only when it is first asked about."""
+        # pynvml searches for the library by name only while this is unset.
+        pynvml.nvmlLib = ctypes.CDLL(library)
+        try:
+            pynvml.nvmlInitWithFlags(
+                pynvml.NVML_INIT_FLAG_NO_ATTACH if lazily else pynvml.NVML_INIT_FLAG_NO_GPUS
+            )
+        except pynvml.NVMLError as error:
+            if error.value not in (codes.FUNCTION_NOT_FOUND, codes.INVALID_ARGUMENT):
+                raise
+            pynvml._nvmlCheckReturn(pynvml._nvmlGetFunctionPointer("nvmlInit_v2")())
+        reading = Reading()
+        cuda = reading.get("cuda", pynvml.nvmlSystemGetCudaDriverVersion)
+        return {
+            "count": pynvml.nvmlDeviceGetCount(),
+            "driver_version": reading.get("driver", pynvml.nvmlSystemGetDriverVersion),
+            "cuda_driver_version": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        }
+
+    def look(self, index: int, listen: bool) -> Json:
+        return self._gpu(index).look(listen)
+
+    def compute_mode(self, index: int, uuid: str) -> int:
+        return int(pynvml.nvmlDeviceGetComputeMode(self._handle(index, uuid)))
+
+    def set_compute_mode(self, index: int, uuid: str, mode: int) -> None:
+        pynvml.nvmlDeviceSetComputeMode(self._handle(index, uuid), mode)
+
+    def _gpu(self, index: int) -> _AttachedGpu:
+        if index not in self._attached:
+            self._attached.setdefault(index, _AttachedGpu(index, self._send_event))
+        return self._attached[index]
+
+    def _handle(self, index: int, uuid: str) -> Any:
+        # A search by UUID would open the GPUs on its way, and one of them may await a reset.
+        attached = self._gpu(index)
+        if attached.uuid != uuid:
+            raise pynvml.NVMLError(codes.GPU_IS_LOST)
+        return attached.handle

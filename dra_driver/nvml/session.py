@@ -1,0 +1,149 @@
+"""One run of NVML, from a driver root, in one child process."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from dra_driver.driver_root import DriverFiles
+from dra_driver.models.inventory import Inventory
+from dra_driver.nvml import codes
+from dra_driver.nvml.findings import Driver, Failure, GpuEvent, Look, Survey
+from dra_driver.nvml.pci import pci_place
+from dra_driver.nvml.process import ChildGoneError, ChildProcess, NvmlCallError
+from dra_driver.nvml.reasons import NvmlReason
+from dra_driver.nvml.verdict import KERNEL_LOG, offered_gpus, problems_of
+from dra_driver.problems import Problem, ProblemError
+
+HANG_SECONDS = 10.0
+# Without persistence mode, NVML's start wakes every GPU in turn, at seconds each.
+START_SECONDS = 60.0
+
+_LIBRARY = "libnvidia-ml.so.1"
+
+
+class NvmlSession:
+    """Any thread may `close` it, which ends every wait on it."""
+
+    def __init__(
+        self,
+        files: DriverFiles,
+        host_root: Path,
+        on_event: Callable[[GpuEvent], None] | None = None,
+    ) -> None:
+        self.files = files
+        self.driver = Driver(count=0)
+        self._library = files.require(_LIBRARY)
+        self._host_root, self._on_event = host_root, on_event
+        self._places: dict[str | None, dict[str, str | int]] = {}
+        try:
+            self.child = ChildProcess(self._parse_event)
+        except ChildGoneError as error:
+            raise self._driver_error(codes.UNKNOWN, str(error)) from error
+
+    def start(self, *, lazily: bool, timeout_seconds: float = START_SECONDS) -> None:
+        """If `lazily`, no GPU is opened until it is asked about."""
+        future = self.child.request("start", library=str(self._library.local_path), lazily=lazily)
+        try:
+            self.driver = Driver.model_validate(future.result(timeout_seconds))
+        except NvmlCallError as error:
+            raise self._driver_error(error.code, error.text) from error
+        except ChildGoneError as error:
+            raise self._driver_error(codes.UNKNOWN, str(error)) from error
+        except TimeoutError:
+            raise self._driver_error(codes.HUNG, _silence(timeout_seconds)) from None
+
+    def survey(self, indices: Iterable[int], hang_seconds: float = HANG_SECONDS) -> Survey:
+        """Look at these GPUs at once. Raises only for what is no single GPU's fault."""
+        listen = self._on_event is not None
+        futures = {i: self.child.request("look", index=i, listen=listen) for i in indices}
+        # The driver may serve them in turn, so the limit is on time without any answer.
+        pending = set(futures.values())
+        while pending and (done := wait(pending, hang_seconds, FIRST_COMPLETED).done):
+            pending -= done
+        results = {
+            index: self._parse_look(index, future)
+            if future.done()
+            else Failure(codes.HUNG, _silence(hang_seconds))
+            for index, future in futures.items()
+        }
+        return Survey(self.driver, results)
+
+    def close(self) -> None:
+        self.child.close()
+
+    def _parse_look(self, index: int, future: Future[Any]) -> Look | Failure:
+        try:
+            look = future.result()
+        except NvmlCallError as error:
+            if error.code in codes.DRIVER_WIDE:
+                raise self._driver_error(error.code, error.text) from error
+            return Failure(error.code, error.text)
+        except ChildGoneError as error:
+            raise self._driver_error(codes.UNKNOWN, str(error)) from error
+        bus_id = look["gpu"]["pci_bus_id"]
+        if bus_id not in self._places:
+            self._places[bus_id] = pci_place(self._host_root, bus_id)
+        look["gpu"].update(self._places[bus_id], index=index)
+        return Look.model_validate(look)
+
+    def _parse_event(self, event: dict[str, Any]) -> None:
+        if self._on_event:
+            self._on_event(GpuEvent.model_validate(event))
+
+    def _driver_error(self, code: int, text: str) -> ProblemError:
+        library = self._library.host_path
+        if code == codes.DRIVER_NOT_LOADED:
+            return ProblemError(
+                NvmlReason.DRIVER_NOT_LOADED,
+                f"{library} is there, but the nvidia kernel module is not loaded",
+                f"let the driver's installer finish, or run modprobe nvidia; else {KERNEL_LOG}",
+            )
+        if code == codes.VERSION_MISMATCH:
+            return ProblemError(
+                NvmlReason.DRIVER_VERSION_MISMATCH,
+                f"{library} is of another version than the loaded nvidia kernel module",
+                "finish the driver upgrade: reload the module, or reboot the node",
+            )
+        if code == codes.LIBRARY_NOT_FOUND:
+            remedy = "reinstall the node's driver, or correct the Helm value nvidiaDriverRoot"
+        elif code == codes.NO_PERMISSION:
+            remedy = "run as root in a privileged container, which can open /dev/nvidiactl"
+        else:
+            remedy = f"run nvidia-smi on the node, and {KERNEL_LOG}"
+        return ProblemError(NvmlReason.NVML_FAILED, f"NVML in {library} failed: {text}", remedy)
+
+
+def start_session(
+    create: Callable[[], NvmlSession],
+    *,
+    lazily: bool = False,
+    timeout_seconds: float = START_SECONDS,
+) -> NvmlSession:
+    """One bad GPU can fail or hang a start that opens them all, so that is tried again lazily."""
+    session = create()
+    try:
+        session.start(lazily=lazily, timeout_seconds=timeout_seconds)
+    except ProblemError as error:
+        session.close()
+        if lazily or error.problem.reason != NvmlReason.NVML_FAILED:
+            raise
+        return start_session(create, lazily=True, timeout_seconds=timeout_seconds)
+    return session
+
+
+def read_inventory(files: DriverFiles, host_root: Path) -> tuple[Inventory, tuple[Problem, ...]]:
+    """Look once. Raises ProblemError if NVML cannot start; a bad GPU is only a Problem."""
+    with closing(start_session(lambda: NvmlSession(files, host_root))) as session:
+        driver, results = session.survey(range(session.driver.count))
+    inventory = Inventory(
+        driver_version=driver.driver_version or files.version,
+        cuda_driver_version=driver.cuda_driver_version,
+        gpus=offered_gpus(result for result in results.values() if isinstance(result, Look)),
+    )
+    return inventory, problems_of(driver.count, results)
+
+
+def _silence(seconds: float) -> str:
+    return f"no answer within {seconds:g} s"

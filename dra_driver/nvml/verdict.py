@@ -1,0 +1,95 @@
+"""From what NVML said to what is offered, and to what the operator is told. Pure."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from dra_driver.models.inventory import Gpu
+from dra_driver.nvml import codes
+from dra_driver.nvml.findings import Failure, Gap, Look
+from dra_driver.nvml.reasons import NvmlReason
+from dra_driver.problems import Problem
+
+KERNEL_LOG = "look for NVRM lines in the node's kernel log"
+RESET = "reset the GPU with nvidia-smi --gpu-reset, or reboot the node"
+
+_SUBJECTS = {
+    "minor": "minor number",
+    "product_name": "name",
+    "cuda_compute_capability": "compute capability",
+    "memory_bytes": "memory size",
+    "pci_bus_id": "PCI address",
+    "addressing_mode": "addressing mode",
+    "mig_enabled": "MIG mode",
+    "mig": "MIG devices",
+    "mig_capacity": "MIG devices' capacities",
+    "events": "health events",
+}
+_ARCHITECTURES_WITHOUT_MIG = {"Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ada Lovelace"}
+
+
+def offered_gpus(looks: Iterable[Look]) -> tuple[Gpu, ...]:
+    """Leaves out only a GPU that might be given out wrongly: whole under MIG, or as another."""
+    gpus = [look.gpu for look in looks if not _may_be_in_mig_mode(look)]
+    names = Counter(gpu.name for gpu in gpus)
+    unique = (gpu for gpu in gpus if gpu.minor is not None or names[gpu.name] == 1)
+    return tuple(sorted(unique, key=lambda gpu: gpu.index))
+
+
+def problems_of(count: int, results: Mapping[int, Look | Failure]) -> tuple[Problem, ...]:
+    if count == 0:
+        remedy = f"check that the GPUs are bound to the nvidia module, and {KERNEL_LOG}"
+        return (Problem(NvmlReason.NO_GPUS, "the NVIDIA driver reports no GPU", remedy),)
+    offered = offered_gpus(result for result in results.values() if isinstance(result, Look))
+    problems = []
+    for index, result in sorted(results.items()):
+        if isinstance(result, Failure):
+            message = f"the GPU at NVML index {index} cannot be read: {result.text}"
+            problems.append(Problem(NvmlReason.GPU_UNREADABLE, message, f"{KERNEL_LOG}; {RESET}"))
+        else:
+            problems += _problems_of_look(result, is_offered=result.gpu in offered)
+    return tuple(problems)
+
+
+def label(gpu: Gpu) -> str:
+    return f"{gpu.name} ({gpu.uuid})"
+
+
+def _may_be_in_mig_mode(look: Look) -> bool:
+    unread = any(gap.subject == "mig_enabled" for gap in look.gaps)
+    return unread and look.gpu.architecture not in _ARCHITECTURES_WITHOUT_MIG
+
+
+def _problems_of_look(look: Look, is_offered: bool) -> list[Problem]:
+    gpu = look.gpu
+    if needs := look.vitals.needs:
+        return [Problem(NvmlReason.GPU_NEEDS_RESET, f"{label(gpu)} needs {needs}", RESET)]
+    if not is_offered:
+        unread = _list(look.gaps) or "minor number"
+        message = f"{label(gpu)} is not offered, as NVML did not give its {unread}"
+        return [Problem(NvmlReason.GPU_UNREADABLE, message, f"{KERNEL_LOG}; {RESET}")]
+    problems = []
+    if denied := [gap for gap in look.gaps if gap.code == codes.NO_PERMISSION]:
+        problems.append(_access_denied(gpu, denied))
+    if failed := [gap for gap in look.gaps if gap.code != codes.NO_PERMISSION]:
+        message = f"NVML did not give the {_list(failed)} of {label(gpu)}; the rest is offered"
+        problems.append(Problem(NvmlReason.GPU_PARTLY_READ, message, KERNEL_LOG))
+    if gpu.mig_enabled and not gpu.mig_devices and not problems:
+        message = f"{label(gpu)} is in MIG mode and has no compute instance, so it offers nothing"
+        remedy = "create instances with nvidia-smi mig -cgi PROFILE -C, or turn MIG mode off"
+        problems.append(Problem(NvmlReason.NO_MIG_DEVICES, message, remedy))
+    return problems
+
+
+def _access_denied(gpu: Gpu, gaps: list[Gap]) -> Problem:
+    message = f"NVML refuses the {_list(gaps)} of {label(gpu)}"
+    remedy = "run as root in a privileged container"
+    if gpu.mig_devices:
+        message += f"; its {len(gpu.mig_devices)} MIG device(s) are offered all the same"
+    if gpu.mig_enabled:
+        remedy += ", or grant the capability /proc/driver/nvidia/capabilities/mig/monitor"
+    return Problem(NvmlReason.GPU_ACCESS_DENIED, message, remedy)
+
+
+def _list(gaps: Iterable[Gap]) -> str:
+    phrases = (f"{_SUBJECTS.get(gap.subject, gap.subject)} ({gap.text})" for gap in gaps)
+    return ", ".join(dict.fromkeys(phrases))

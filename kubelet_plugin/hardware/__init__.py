@@ -1,0 +1,1 @@
+"""The node's driver and GPUs as they are now: inventory, health and settings."""

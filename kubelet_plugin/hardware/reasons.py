@@ -1,0 +1,7 @@
+from dra_driver.problems import Reason
+
+
+class HardwareReason(Reason):
+    DRIVER_BEING_READ = "DriverBeingRead"
+    GPU_SETTING_FAILED = "GpuSettingFailed"
+    GPU_UNREACHABLE = "GpuUnreachable"
