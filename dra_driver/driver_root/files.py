@@ -1,0 +1,81 @@
+"""What a search of a driver root found."""
+
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from dra_driver.driver_root.reasons import DriverRootReason
+from dra_driver.driver_root.root import DriverRoot, RootReader, Stamp, signature
+from dra_driver.problems import ProblemError
+
+
+@dataclass(frozen=True)
+class DriverFile:
+    """The name that programs ask for, and the file itself, with every link resolved."""
+
+    name: str
+    host_path: PurePosixPath
+    local_path: Path
+
+    @classmethod
+    def at(cls, reader: RootReader, resolved: str, name: str) -> "DriverFile":
+        return cls(name, reader.root.host_path / resolved, Path(reader.local(resolved)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriverFiles:
+    """The files of one driver version, for one type of machine."""
+
+    root: DriverRoot
+    machine: str = "x86_64"
+    version: str | None = None  # from file names, which on WSL2 and Jetson carry none
+    libraries: tuple[DriverFile, ...] = ()  # named by SONAME
+    programs: tuple[DriverFile, ...] = ()
+    firmware: tuple[DriverFile, ...] = ()  # nvidia/<version>/gsp_ga10x.bin
+    data: tuple[DriverFile, ...] = ()  # vulkan/icd.d/nvidia_icd.json
+    xorg_modules: tuple[DriverFile, ...] = ()  # drivers/nvidia_drv.so
+    sockets: tuple[DriverFile, ...] = ()  # nvidia-persistenced/socket
+    # Libraries again, each named by an absolute path at which a data file expects it.
+    pinned_libraries: tuple[DriverFile, ...] = ()
+    # Host folders that the driver's files refer to, and so need at the same path.
+    runtime_folders: tuple[PurePosixPath, ...] = ()
+    # For messages: the host folders searched, and (name, why) for each file that was passed over.
+    library_folders: tuple[PurePosixPath, ...] = ()
+    program_folders: tuple[PurePosixPath, ...] = ()
+    rejected: tuple[tuple[str, str], ...] = ()
+    stamps: tuple[Stamp, ...] = field(default=(), repr=False)
+
+    def __hash__(self) -> int:
+        # Caches are keyed by this on every prepare, so it leaves the long tuples out.
+        return hash((self.root, self.version))
+
+    def find(self, name: str) -> DriverFile | None:
+        """A library by its SONAME, or a program."""
+        return next((file for file in self.programs + self.libraries if file.name == name), None)
+
+    def require(self, name: str) -> DriverFile:
+        if file := self.find(name):
+            return file
+        if name.startswith("nvidia-cuda-mps"):
+            remedy = (
+                "install the driver's MPS programs on the node (Debian: nvidia-cuda-mps; Ubuntu: "
+                "nvidia-compute-utils; RHEL: nvidia-driver-cuda), or do not ask for MPS there"
+            )
+        else:
+            remedy = (
+                "let the driver's installer finish, install the missing part, or set the Helm "
+                "value nvidiaDriverRoot to a folder that holds the whole driver"
+            )
+        raise ProblemError(
+            DriverRootReason.DRIVER_FILE_MISSING, self.describe_missing(name), remedy
+        )
+
+    def describe_missing(self, name: str) -> str:
+        folders = self.library_folders if ".so" in name else self.program_folders
+        notes = [f"searched {', '.join(map(str, folders))}"] if folders else []
+        notes += [why for rejected, why in self.rejected if rejected == name]
+        detail = "; ".join(notes) or "it does not exist, or cannot be read"
+        return f"{name} is not in the driver root {self.root.host_path} ({detail})"
+
+    def is_current(self) -> bool:
+        """Whether everything that the search depended on is still as it was."""
+        return all(signature(path) == was for path, was in self.stamps)

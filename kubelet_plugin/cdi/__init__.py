@@ -1,0 +1,1 @@
+"""What a container runtime is told to give a container, in the Container Device Interface."""
