@@ -31,7 +31,7 @@ class Api:
                 method,
                 self._url + path,
                 fields={key: value for key, value in (query or {}).items() if value},
-                body=None if body is None else json.dumps(body),
+                body=None if body is None else json.dumps(body, default=str),
                 headers={
                     "Authorization": f"Bearer {self._token}",
                     "Content-Type": "application/json",

@@ -1,0 +1,1 @@
+"""What lies below a kubelet: the node's namespaces, its containers, and CDI."""

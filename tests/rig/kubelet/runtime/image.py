@@ -1,0 +1,35 @@
+"""Every image is modelled as this machine's programs, its Python, and the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.rig.fetch.cache import CHECKOUT
+
+PATH = f"{sys.prefix}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# What runs in place of the entry point of an image that is not at hand.
+ENTRY_POINT = ["sleep", "infinity"]
+
+
+def mounts():
+    interpreter = Path(sys._base_executable).parents[1]
+    folders = {interpreter, Path(sys.prefix), Path(sys.base_prefix)}
+    folders |= {folder.resolve() for folder in folders}
+    folders = {each for each in folders if each.name and not each.is_relative_to("/usr")}
+    return {str(folder): (str(folder), ["ro"]) for folder in {CHECKOUT, *folders}}
+
+
+def is_ours(container):
+    """Whether a container runs one of the driver's commands. Only those get a network."""
+    return os.path.basename(container.get("command", [""])[0]).startswith("gpu-dra")
+
+
+def compile_bytecode():
+    """Containers cannot write bytecode, and without it each would take seconds to start."""
+    modules = "kubelet_plugin.main, controller.main, dra_driver.supervisor.main"
+    subprocess.run(
+        [sys.executable, "-Ec", f"import {modules}, dra_driver.cli.main"],
+        cwd=CHECKOUT,
+        capture_output=True,
+    )
