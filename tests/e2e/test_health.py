@@ -1,0 +1,32 @@
+"""A GPU's health, through the kubelet's DRA health service."""
+
+from tests.e2e.driver import eventually, on_nodes
+from tests.e2e.tenant import container, whole_gpu_pod
+
+pytestmark = on_nodes("gke-ubuntu")
+
+
+def health_of(pod):
+    statuses = pod.containers()["user"].get("allocatedResourcesStatus", ())
+    return [resource["health"] for status in statuses for resource in status.get("resources", ())]
+
+
+def test_a_lost_gpu_shows_in_its_pods_status_until_it_is_sound_again(driver, tenant):
+    gpus = driver.node.gpus
+    victim, neighbour = (
+        tenant.start(*whole_gpu_pod(name, container("user", request="gpu")))
+        for name in ("victim", "neighbour")
+    )
+    uuid = victim.gpu_uuids()["gpu"]
+    eventually(lambda: health_of(victim) == health_of(neighbour) == ["Healthy"], "healthy GPUs")
+
+    gpus.lose(uuid)
+    try:
+        eventually(lambda: health_of(victim) == ["Unhealthy"], "the fault in the pod's status")
+        eventually(lambda: uuid not in driver.offered_uuids(), "the GPU to leave the slice")
+        assert health_of(neighbour) == ["Healthy"]
+    finally:
+        gpus.reset(uuid, force=True)
+
+    eventually(lambda: health_of(victim) == ["Healthy"], "the recovery in the pod's status")
+    driver.wait_until_serving()
