@@ -8,7 +8,7 @@ from dra_driver.driver_root import catalog
 from dra_driver.driver_root.files import DriverFiles
 from dra_driver.driver_root.reasons import DriverRootReason
 from dra_driver.driver_root.root import DriverRoot, RootReader
-from dra_driver.driver_root.search import inspect_driver_root
+from dra_driver.driver_root.search.inspection import inspect_driver_root
 from dra_driver.problems import ProblemError
 
 _TOP = PurePosixPath("/")
@@ -25,19 +25,28 @@ class DriverLocation:
     seen_at: Path | None = None  # where this process sees that root, if not under host_root
 
 
+def inspect_location(location: DriverLocation, *, machine: str | None = None) -> list[DriverFiles]:
+    """What there is of a driver in the root that is set, or else in each known root that exists."""
+    if location.configured is not None:
+        root = _TOP / location.configured
+        inspected = [_inspect(location.host_root, root, machine, location.seen_at)]
+    else:
+        # With no root set, a view of the root can only be a view of the node.
+        node = location.seen_at or location.host_root
+        inspected = [_inspect(node, PurePosixPath(root), machine) for root in catalog.ROOTS]
+    return [files for files in inspected if files]
+
+
 def locate_driver(location: DriverLocation, *, machine: str | None = None) -> DriverFiles:
     """The files of a root that has NVML, or else a ProblemError."""
     if location.configured is None:
-        # With no root set, a view of the root can only be a view of the node.
         return _detect(location.seen_at or location.host_root, machine)
     configured = _TOP / location.configured
-    files = _inspect(location.host_root, configured, machine, location.seen_at)
-    if files and files.find(catalog.NVML):
-        return files
-    if files:
+    cause = f"{catalog.NVML} is not in the driver root {configured} (there is no such folder)"
+    for files in inspect_location(location, machine=machine):
+        if files.find(catalog.NVML):
+            return files
         cause = files.describe_missing(catalog.NVML)
-    else:
-        cause = f"{catalog.NVML} is not in the driver root {configured} (there is no such folder)"
     try:
         found = _detect(location.host_root, machine).root.host_path
     except ProblemError:
@@ -56,8 +65,7 @@ def locate_driver(location: DriverLocation, *, machine: str | None = None) -> Dr
 
 
 def _detect(host_root: Path, machine: str | None) -> DriverFiles:
-    inspected = [_inspect(host_root, PurePosixPath(root), machine) for root in catalog.ROOTS]
-    existing = [files for files in inspected if files]
+    existing = inspect_location(DriverLocation(host_root), machine=machine)
     if drivers := [files for files in existing if files.find(catalog.NVML)]:
         if len(drivers) == 1:
             return drivers[0]

@@ -3,25 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from dra_driver.driver_root.kernel import DeviceNode
 
-@dataclass(frozen=True)
-class DeviceNode:
-    """A character device. Given its numbers, the runtime makes it, and needs none on the host."""
-
-    path: str
-    major: int
-    minor: int
-    host_path: str | None = None  # for a runtime that cannot mknod, and binds the host's node
-
-    def to_json(self) -> dict[str, Any]:
-        node = {
-            "path": self.path,
-            "type": "c",
-            "major": self.major,
-            "minor": self.minor,
-            "fileMode": 0o666,
-        }
-        return node | {"hostPath": self.host_path} if self.host_path else node
+__all__ = ["DeviceNode", "Edits", "Hook", "Mount"]
 
 
 @dataclass(frozen=True)
@@ -67,8 +51,20 @@ class Edits:
     def to_json(self) -> dict[str, Any]:
         fields = {
             "env": list(self.env),
-            "deviceNodes": [node.to_json() for node in self.device_nodes],
+            "deviceNodes": [_node_to_json(node) for node in self.device_nodes],
             "mounts": [mount.to_json() for mount in self.mounts],
             "hooks": [hook.to_json() for hook in self.hooks],
         }
         return {name: values for name, values in fields.items() if values}
+
+
+def _node_to_json(node: DeviceNode) -> dict[str, Any]:
+    # Given the type and numbers, the runtime makes the node itself, and needs none on the host.
+    fields = {
+        "path": node.path,
+        "type": "c",
+        "major": node.major,
+        "minor": node.minor,
+        "fileMode": 0o666,
+    }
+    return fields | {"hostPath": node.host_path} if node.host_path else fields

@@ -3,4 +3,3 @@ from dra_driver.problems import Reason
 
 class CdiReason(Reason):
     DEVICE_NODE_UNKNOWN = "DeviceNodeUnknown"
-    UVM_MODULE_NOT_LOADED = "UvmModuleNotLoaded"

@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 
 from dra_driver.driver_root import catalog
 from dra_driver.driver_root.files import DriverFile
-from dra_driver.driver_root.libraries import Binary, BinaryChecker, version_of
 from dra_driver.driver_root.root import RootReader
+from dra_driver.driver_root.search.libraries import Binary, BinaryChecker, version_of
 
 _ABSOLUTE_LIBRARY = re.compile(r'(?:^|")((?:/\w[\w.+-]*)+\.so[\d.]*)(?:"|$)', re.MULTILINE)
 

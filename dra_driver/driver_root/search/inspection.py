@@ -4,12 +4,13 @@ import os
 import posixpath
 from collections.abc import Iterable
 
-from dra_driver.driver_root import catalog, extras
+from dra_driver.driver_root import catalog
 from dra_driver.driver_root.elf import Elf
 from dra_driver.driver_root.files import DriverFile, DriverFiles
-from dra_driver.driver_root.libraries import Binary, BinaryChecker, find_libraries
-from dra_driver.driver_root.loader import library_folders
 from dra_driver.driver_root.root import DriverRoot, RootReader
+from dra_driver.driver_root.search import extras
+from dra_driver.driver_root.search.libraries import Binary, BinaryChecker, find_libraries
+from dra_driver.driver_root.search.loader import library_folders
 
 
 def inspect_driver_root(
