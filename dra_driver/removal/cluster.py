@@ -1,0 +1,127 @@
+"""What a removed driver leaves in the cluster."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from dra_driver.kube.client import Json, KubeClient
+from dra_driver.kube.resource_api import GROUP, ResourceApi
+from dra_driver.kube.resources import DEPLOYMENTS, DISRUPTION_BUDGETS, LEASES, PODS, Resource
+from dra_driver.names import (
+    CLAIM_UID_LABEL,
+    COMPONENT_LABEL,
+    DRIVER_NAME,
+    MPS_COMPONENT,
+    NODE_LABEL,
+    PLUGIN_COMPONENT,
+    node_label_value,
+)
+from dra_driver.removal.claims import HeldClaim, list_held_claims
+from dra_driver.removal.leftover import Leftover, StillInstalled
+from dra_driver.removal.marks import CONTROLLER_COMPONENT, PART_OF, PART_OF_LABEL
+
+_OURS = f"{PART_OF_LABEL}={PART_OF}"
+_SERVICES = f"{_OURS},{COMPONENT_LABEL} in ({CONTROLLER_COMPONENT},{PLUGIN_COMPONENT})"
+# Others may call a component of theirs the same, but none uses our node label.
+_DAEMONS = f"{COMPONENT_LABEL}={MPS_COMPONENT},{NODE_LABEL}"
+
+_RBAC = "rbac.authorization.k8s.io/v1"
+_DAEMON_SETS = Resource("apps/v1", "daemonsets")
+# An MPS daemon's pod cannot be replaced without these.
+_NEEDED_BY_DAEMONS = (Resource("v1", "serviceaccounts"), Resource("v1", "resourcequotas"))
+_OTHER_CHART_RESOURCES = (
+    Resource("apiextensions.k8s.io/v1", "customresourcedefinitions"),  # and so every GpuNode
+    Resource("batch/v1", "jobs"),
+    Resource("networking.k8s.io/v1", "networkpolicies"),
+    Resource(_RBAC, "clusterrolebindings"),
+    Resource(_RBAC, "clusterroles"),
+    Resource(_RBAC, "rolebindings"),
+    Resource(_RBAC, "roles"),
+)
+
+
+class ClusterSurvey:
+    """Only reads. Every API error is raised: none may pass for "nothing is in use"."""
+
+    def __init__(self, client: KubeClient) -> None:
+        self._client = client
+        self._api = ResourceApi(client)
+
+    def held_claims(self) -> list[HeldClaim]:
+        return list_held_claims(self._client, self._api)
+
+    def running_controllers(self, namespace: str) -> list[str]:
+        labels = f"{_OURS},{COMPONENT_LABEL}={CONTROLLER_COMPONENT}"
+        pods = self._client.list(PODS, namespace, labels=labels, fields="status.phase=Running")
+        return [pod["metadata"]["name"] for pod in pods]
+
+    def made_at_run_time(self, namespace: str | None = None) -> list[Leftover]:
+        """What Helm does not know of. With no namespace, it looks in all of them."""
+        # Before the claims, so that no daemon is seen whose claim was missed.
+        daemons = [
+            (resource, item)
+            for resource in (DEPLOYMENTS, DISRUPTION_BUDGETS)
+            for item in self._client.list(resource, namespace, labels=_DAEMONS)
+        ]
+        claims = self.held_claims()
+        return [
+            *self._labelled(self._api.slices(), fields=f"spec.driver={DRIVER_NAME}"),
+            *(self._leftover(resource, item, _users(item, claims)) for resource, item in daemons),
+            *self._labelled(LEASES, namespace),
+        ]
+
+    def everything(self) -> list[Leftover]:
+        for resource in (_DAEMON_SETS, DEPLOYMENTS, PODS):
+            for item in self._client.list(resource, labels=_SERVICES):
+                # A pod on a lost node can be terminating for ever.
+                if not item["metadata"].get("deletionTimestamp"):
+                    raise StillInstalled(
+                        f"the driver is still installed ({_name(resource, item)}); "
+                        "run `helm uninstall` first"
+                    )
+        found = self.made_at_run_time()
+        needed = "an MPS daemon in use needs it" if any(it.kept_because for it in found) else ""
+        classes = Resource(f"{GROUP}/{self._api.version()}", "deviceclasses")
+        for resource in (classes, *_OTHER_CHART_RESOURCES):
+            found += self._labelled(resource)
+        for resource in _NEEDED_BY_DAEMONS:
+            found += self._labelled(resource, kept_because=needed)
+        return found
+
+    def _labelled(
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        fields: str = "",
+        kept_because: str = "",
+    ) -> Iterator[Leftover]:
+        for item in self._client.list(resource, namespace, labels=_OURS, fields=fields):
+            yield self._leftover(resource, item, kept_because)
+
+    def _leftover(self, resource: Resource, item: Json, kept_because: str) -> Leftover:
+        metadata = item["metadata"]
+        remove = partial(
+            self._client.delete,
+            resource,
+            metadata["name"],
+            metadata.get("namespace"),
+            uid=metadata["uid"],
+        )
+        return Leftover(_name(resource, item), remove, kept_because)
+
+
+def _name(resource: Resource, item: Json) -> str:
+    namespace = item["metadata"].get("namespace")
+    return f"{resource.plural}/{item['metadata']['name']}" + (
+        f" in {namespace}" if namespace else ""
+    )
+
+
+def _users(daemon: Json, claims: Sequence[HeldClaim]) -> str:
+    labels = daemon["metadata"]["labels"]
+    for claim in claims:
+        # A daemon that names no claim may serve any on its node.
+        on_node = labels[NODE_LABEL] in map(node_label_value, claim.node_names)
+        if labels.get(CLAIM_UID_LABEL, claim.ref.uid if on_node else None) == claim.ref.uid:
+            return f"it serves {claim}"
+    return ""
