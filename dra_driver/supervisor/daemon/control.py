@@ -99,6 +99,11 @@ class Control:
         if NO_DAEMON_TEXT in result.stderr or NO_DAEMON_TEXT in result.stdout:
             pipe_directory = self._environment["CUDA_MPS_PIPE_DIRECTORY"]
             raise NoDaemonError(f"is not listening in {pipe_directory}")
+        if result.returncode > 1:  # a session that is dropped ends with 0, 1 or SIGPIPE
+            said = (result.stderr or result.stdout).strip()[-300:]
+            raise ControlError(
+                f"cannot be asked, as {CONTROL_PROGRAM} exits with {result.returncode}: {said}"
+            )
         return [line.strip() for line in result.stdout.splitlines() if line.strip()]
 
 

@@ -170,6 +170,9 @@ class Daemon:
             raise (_UnknownOptionError if unknown_option else ProblemError).of(problem)
 
     def _is_listening(self) -> bool:
+        # A program that cannot start as a daemon would fail as a client too, and less clearly.
+        if not os.listdir(self.plan.pipe_directory):
+            return False
         try:
             self.control.send()
         except NoDaemonError:

@@ -1,0 +1,88 @@
+"""What the supervisor and the plugin read, however it is damaged."""
+
+import io
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dra_driver.supervisor.daemon.limits import reads_back_as
+from dra_driver.supervisor.daemon.output import Output
+from dra_driver.supervisor.status import DaemonStatus, read_status
+
+quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+JSON = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.fixed_dictionaries(
+            dict.fromkeys(["problem", "starts", "multi_user", "serving"], inner)
+        )
+    ),
+    max_leaves=8,
+)
+
+
+def test_a_missing_status_folder_reads_as_not_running(tmp_path):
+    assert read_status(tmp_path / "absent") == DaemonStatus()
+
+
+@quick
+@given(content=st.binary(max_size=20) | JSON.map(lambda value: json.dumps(value).encode()))
+def test_no_record_alone_makes_a_daemon_ready(tmp_path_factory, content):
+    folder = tmp_path_factory.mktemp("status")
+    (folder / "status.json").write_bytes(content)
+    (folder / "ready").touch()
+
+    status = read_status(folder)
+
+    assert (status.running, status.ready) == (False, False)
+    assert status.restarts >= 0
+
+
+@pytest.mark.parametrize(
+    ("wanted", "read", "matches"),
+    [
+        (512, 512, True),
+        (1536, 1024, True),
+        (None, None, True),
+        (512, None, False),
+        (None, 512, False),
+        (1536, 2048, False),
+        (10240, 9216, False),
+    ],
+)
+def test_only_the_daemons_rounding_is_allowed_for(wanted, read, matches):
+    assert reads_back_as(wanted, read) == matches
+
+
+@quick
+@given(st.binary(max_size=50), st.integers(1, 100))
+def test_whatever_is_written_to_the_log_pipe_is_kept_short_and_printable(junk, copies):
+    lines = Output(io.BytesIO(junk * copies), own_commands=()).finish(60)
+
+    assert all(line.isascii() and line.isprintable() and len(line) <= 1000 for line in lines)
+
+
+def test_probes_do_not_fill_the_log(caplog):
+    caplog.set_level(logging.INFO)
+    lines = ["Accepting connection...", "NEW UI", "Cmd:get_server_list", "50.0", "Server 7 exited"]
+    text = "".join(f"[2026-01-01 00:00:00.000 Control     8] {line}\n" for line in lines)
+
+    Output(io.BytesIO(text.encode()), own_commands=()).finish(60)
+
+    assert caplog.messages == ["Server 7 exited"]
+
+
+def test_the_probe_leaves_the_slow_modules_unloaded():
+    code = (
+        "import sys, dra_driver.supervisor.main, dra_driver.supervisor.probe; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert "dra_driver.supervisor.daemon.greeting" in loaded
+    assert not {"dataclasses", "json", "logging", "subprocess", "ctypes"} & set(loaded)
