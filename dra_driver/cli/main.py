@@ -1,0 +1,40 @@
+"""The entry point of `gpu-dra`, which kubectl also finds as its plugin `kubectl gpu`."""
+
+from typing import Annotated
+
+import typer
+
+from dra_driver import __version__
+from dra_driver.cli.cleanup import cleanup
+from dra_driver.cli.doctor import doctor
+from dra_driver.cli.uninstall import uninstall_check, uninstall_sweep
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(doctor)
+app.command()(cleanup)
+app.command()(uninstall_check)
+app.command(hidden=True)(uninstall_sweep)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gpu-dra {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Check and look after the DRA driver for NVIDIA GPUs."""
+
+
+def main() -> None:
+    app()
+
+
+if __name__ == "__main__":
+    main()

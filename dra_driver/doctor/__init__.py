@@ -1,0 +1,1 @@
+"""Finds out whether a node can serve GPU claims, and if not, why."""
