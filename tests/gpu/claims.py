@@ -1,0 +1,58 @@
+"""Plans a claim and writes its CDI spec with the plugin's own code, but changes no GPU setting."""
+
+import uuid
+
+from dra_driver.models.claims import AllocatedDevice, Claim, ClaimRef, ConfigEntry
+from dra_driver.node_state.cdi_files import CdiFiles
+from dra_driver.node_state.mps_folders import MpsFolders
+from kubelet_plugin.cdi.edits import DeviceNode, Edits, Mount
+from kubelet_plugin.cdi.nodes import DeviceNodes
+from kubelet_plugin.cdi.specs import SpecBuilder
+from kubelet_plugin.planning.facts import NodeFacts, Rules
+from kubelet_plugin.planning.plan import plan_claim
+
+
+class PlannedClaim:
+    """`edits` are those of a container that names the claim, as read back from its spec file."""
+
+    def __init__(self, pods, inventory, device, mps_config=None):
+        ref = ClaimRef(uid=str(uuid.uuid4()), namespace="default", name="test-gpu")
+        claim = Claim(
+            ref=ref,
+            allocated=True,
+            devices=(AllocatedDevice(request="gpu", pool="node", device=device.name),),
+            configs=(_config(device, mps_config),) if mps_config else (),
+        )
+        node = NodeFacts(name="node", boot_id="boot", inventory=inventory, rules=Rules(shm_mib=64))
+        record = plan_claim(claim, node)
+        specs, mps_folders = CdiFiles(pods.folder / "cdi"), MpsFolders(pods.folder)
+        builder = SpecBuilder(DeviceNodes(pods.host_root), specs, mps_folders, None)
+        specs.write(ref.uid, builder.build(record, pods.files, inventory))
+        spec = specs.read(ref.uid)
+        (entry,) = spec["devices"]
+        self.edits = _parse(spec["containerEdits"]) + _parse(entry["containerEdits"])
+        self.daemon = record.daemons[0] if mps_config else None
+        self.folders = self.daemon and mps_folders.of(self.daemon.id)
+
+
+def _config(device, mps_config):
+    parameters = {
+        "apiVersion": "resource.nvidia.com/v1beta1",
+        "kind": "MigDeviceConfig" if device.mig else "GpuConfig",
+        "sharing": {"strategy": "MPS", "mpsConfig": mps_config},
+    }
+    return ConfigEntry(from_class=False, requests=(), parameters=parameters)
+
+
+def _parse(edits):
+    return Edits(
+        env=tuple(edits.get("env", ())),
+        device_nodes=tuple(
+            DeviceNode(node["path"], node["major"], node["minor"], node.get("hostPath"))
+            for node in edits.get("deviceNodes", ())
+        ),
+        mounts=tuple(
+            Mount(mount["hostPath"], mount["containerPath"], tuple(mount["options"]))
+            for mount in edits.get("mounts", ())
+        ),
+    )
