@@ -34,6 +34,7 @@ class Gap(Model):
 class Vitals(Model):
     recovery_action: int = 0
     uncorrectable_errors: int = 0
+    mig_mode_pending: bool = False  # a change that takes effect at the next reset
 
     @property
     def needs(self) -> str | None:

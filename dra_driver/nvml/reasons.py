@@ -10,4 +10,5 @@ class NvmlReason(Reason):
     GPU_PARTLY_READ = "GpuPartlyRead"
     GPU_ACCESS_DENIED = "GpuAccessDenied"
     GPU_NEEDS_RESET = "GpuNeedsReset"
+    MIG_MODE_PENDING = "MigModePending"
     NO_MIG_DEVICES = "NoMigDevices"

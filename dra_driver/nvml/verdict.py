@@ -68,6 +68,9 @@ def _problems_of_look(look: Look, is_offered: bool) -> list[Problem]:
         message = f"{label(gpu)} is not offered, as NVML did not give its {unread}"
         return [Problem(NvmlReason.GPU_UNREADABLE, message, f"{KERNEL_LOG}; {RESET}")]
     problems = []
+    if look.vitals.mig_mode_pending:
+        message = f"a change of MIG mode on {label(gpu)} awaits a reset"
+        problems.append(Problem(NvmlReason.MIG_MODE_PENDING, message, RESET))
     if denied := [gap for gap in look.gaps if gap.code == codes.NO_PERMISSION]:
         problems.append(_access_denied(gpu, denied))
     if failed := [gap for gap in look.gaps if gap.code != codes.NO_PERMISSION]:

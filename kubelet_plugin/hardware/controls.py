@@ -11,6 +11,7 @@ from typing import Any
 
 from dra_driver.driver_root import DriverFiles, link_privately
 from dra_driver.nvml import codes
+from dra_driver.nvml.findings import Look
 from dra_driver.nvml.modes import ComputeMode
 from dra_driver.nvml.process import ChildGoneError, NvmlCallError
 from dra_driver.nvml.session import NvmlSession
@@ -84,19 +85,30 @@ class Controls:
         return look.gpu.mig_enabled if look else uuid.startswith("MIG-")
 
     def _call(self, files: DriverFiles, uuid: str, operation: str, **arguments: object) -> Any:
-        index, watch = self._tracker.roster.index_of(uuid), self._watcher.watch
-        if index is None:
-            raise NvmlCallError(codes.GPU_IS_LOST, "the driver does not list this GPU")
+        roster, watch = self._tracker.roster, self._watcher.watch
+        index = roster.index_of(uuid)
         arguments |= {"index": index, "uuid": uuid}
-        if watch and index not in watch.skipped:
+        if watch and index in watch.indices and watch.session.driver.count == roster.count:
             # Each call can be repeated, should the watcher replace its child just now.
             with suppress(ChildGoneError):
                 return self._ask(watch.session, operation, arguments)
         with closing(self._launcher.start(files, self._timing.hang_seconds, lazily=True)) as own:
+            if own.driver.count != roster.count:
+                arguments["index"] = self._find(own, uuid)
+            if arguments["index"] is None:
+                raise NvmlCallError(codes.GPU_IS_LOST, "the driver does not list this GPU")
             try:
                 return self._ask(own, operation, arguments)
             except ChildGoneError as error:
                 raise NvmlCallError(codes.UNKNOWN, f"NVML failed: {error}") from error
+
+    def _find(self, session: NvmlSession, uuid: str) -> int | None:
+        """For the moment after a GPU has come or gone, when the roster's indices are stale."""
+        survey = session.survey(range(session.driver.count), self._timing.hang_seconds)
+        for index, result in survey.results.items():
+            if isinstance(result, Look) and result.gpu.uuid == uuid:
+                return index
+        return None
 
     def _ask(self, session: NvmlSession, operation: str, arguments: dict[str, object]) -> Any:
         try:

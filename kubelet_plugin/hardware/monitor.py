@@ -10,15 +10,17 @@ from dra_driver.problems import Problem, ProblemError
 from kubelet_plugin.hardware.controls import Controls
 from kubelet_plugin.hardware.health import HealthPolicy
 from kubelet_plugin.hardware.launcher import Timing
-from kubelet_plugin.hardware.loop import Loop
 from kubelet_plugin.hardware.reasons import HardwareReason
 from kubelet_plugin.hardware.store import RosterStore
 from kubelet_plugin.hardware.tracker import Hardware, Tracker
 from kubelet_plugin.hardware.visitor import Visitor
 from kubelet_plugin.hardware.watcher import Watcher
+from kubelet_plugin.worker import Worker
 
 __all__ = ["Hardware", "HardwareMonitor"]
 
+# Two of the workers are woken by each change. Unwoken, they only retry a save that failed.
+_IDLE_SECONDS = 60.0
 _BEING_READ = Problem(
     HardwareReason.DRIVER_BEING_READ,
     "the plugin has not finished reading the node's NVIDIA driver",
@@ -43,11 +45,11 @@ class HardwareMonitor:
         self._tracker = Tracker(self._store.load(), policy, self._wake_all)
         self._watcher = Watcher(location, self._tracker, timing)
         self._visitor = Visitor(location.host_root, self._tracker, timing, self._renew_watch)
-        self._watching = Loop("gpu-watcher", self._watcher.step)
-        self._loops = (
+        self._watching = Worker("gpu-watcher", self._watcher.step, timing.poll_seconds)
+        self._workers = (
             self._watching,
-            Loop("gpu-visitor", self._visitor.step),
-            Loop("gpu-announcer", self._announce),
+            Worker("gpu-visitor", self._visitor.step, _IDLE_SECONDS),
+            Worker("gpu-announcer", self._announce, _IDLE_SECONDS),
         )
         self._controls = Controls(
             location.host_root,
@@ -59,16 +61,15 @@ class HardwareMonitor:
         )
 
     def start(self) -> None:
-        for loop in self._loops:
-            loop.start()
+        for worker in self._workers:
+            worker.start()
 
     def stop(self) -> None:
-        for loop in self._loops:
-            loop.stop()
+        # First, as this ends whatever the workers wait for.
         for part in (self._watcher, self._visitor, self._controls):
             part.close()
-        for loop in self._loops:
-            loop.join()
+        for worker in self._workers:
+            worker.stop()
         if self._tracker.hardware is not None:
             self._store.save(self._tracker.roster)
 
@@ -102,10 +103,10 @@ class HardwareMonitor:
         return hardware.files
 
     def _wake_all(self) -> None:
-        for loop in self._loops:
+        for worker in self._workers:
             # With no driver, the watcher keeps to its own pace of retries.
-            if loop is not self._watching or self._watcher.watch:
-                loop.wake()
+            if worker is not self._watching or self._watcher.watch:
+                worker.wake()
 
     def _renew_watch(self) -> None:
         self._watcher.ask_renewal()

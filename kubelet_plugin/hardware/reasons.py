@@ -3,5 +3,6 @@ from dra_driver.problems import Reason
 
 class HardwareReason(Reason):
     DRIVER_BEING_READ = "DriverBeingRead"
+    GPU_FAULTY = "GpuFaulty"
     GPU_SETTING_FAILED = "GpuSettingFailed"
     GPU_UNREACHABLE = "GpuUnreachable"

@@ -6,11 +6,12 @@ from dra_driver.models.base import Model
 from dra_driver.models.inventory import Fault, Gpu
 from dra_driver.nvml import codes
 from dra_driver.nvml.findings import Failure, GpuEvent, Look, Survey
-from dra_driver.nvml.verdict import offered_gpus, problems_of
+from dra_driver.nvml.verdict import RESET, label, offered_gpus, problems_of
 from dra_driver.problems import Problem
 from kubelet_plugin.hardware.health import HealthPolicy
 from kubelet_plugin.hardware.health.ledger import Ledger
 from kubelet_plugin.hardware.health.symptoms import faults_of_event
+from kubelet_plugin.hardware.reasons import HardwareReason
 
 _UNLISTED = Failure(codes.GPU_IS_LOST, "the driver no longer lists it")
 
@@ -27,8 +28,11 @@ class Roster(Model):
     @property
     def released(self) -> frozenset[int]:
         """The indices that must not be kept open, as that would block a reset."""
-        faulty = (index for index, uuid in self.uuids.items() if self.ledger.is_faulty(uuid))
-        return frozenset((*faulty, *self.failures))
+        return frozenset(self.failures).union(
+            index
+            for index, uuid in self.uuids.items()
+            if self.ledger.is_faulty(uuid) or self.looks[uuid].vitals.mig_mode_pending
+        )
 
     def index_of(self, uuid: str) -> int | None:
         return next((index for index, other in self.uuids.items() if other == uuid), None)
@@ -40,12 +44,24 @@ class Roster(Model):
         return offered_gpus(look for uuid, look in looks if policy.enabled or uuid in answering)
 
     def faults(self, gpus: tuple[Gpu, ...]) -> tuple[Fault, ...]:
-        present = {device.uuid for gpu in gpus for device in (gpu, *gpu.mig_devices)}
+        present = {gpu.uuid for gpu in gpus} | {mig.uuid for gpu in gpus for mig in gpu.mig_devices}
         return tuple(fault for fault in self.ledger.faults if fault.uuid in present)
 
     def problems(self) -> tuple[Problem, ...]:
-        looks = {index: self.looks[uuid] for index, uuid in self.uuids.items()}
-        return problems_of(self.count, {**looks, **self.failures})
+        faulty = tuple(
+            _fault_problem(look.gpu, faults)
+            for look in sorted(self.looks.values(), key=lambda look: look.gpu.index)
+            if (faults := self.faults((look.gpu,)))
+        )
+        results: dict[int, Look | Failure] = {i: self.looks[uuid] for i, uuid in self.uuids.items()}
+        results.update(self.failures)
+        # A fault says all there is to say about its GPU.
+        others = {
+            index: result
+            for index, result in results.items()
+            if not self.ledger.is_faulty(self.uuids.get(index, ""))
+        }
+        return faulty + problems_of(self.count, others)
 
     def struck(self, event: GpuEvent, policy: HealthPolicy) -> "Roster":
         look = self.looks.get(event.uuid)
@@ -80,6 +96,17 @@ class Roster(Model):
                 ledger = ledger.examined(uuid, result, policy, now)
         count = survey.driver.count
         return Roster(count=count, uuids=uuids, failures=failures, looks=looks, ledger=ledger)
+
+
+def _fault_problem(gpu: Gpu, faults: tuple[Fault, ...]) -> Problem:
+    uuids = dict.fromkeys(fault.uuid for fault in faults)
+    subject = label(gpu) if gpu.uuid in uuids else f"{', '.join(uuids)} on {label(gpu)}"
+    causes = "; ".join(dict.fromkeys(fault.message for fault in faults))
+    return Problem(
+        HardwareReason.GPU_FAULTY,
+        f"{subject} takes no new claims: {causes}",
+        f"it returns by itself once it is sound and its hold-down is over; if not, {RESET}",
+    )
 
 
 def _completed(look: Look, before: Look | None) -> Look:

@@ -45,7 +45,7 @@ class Visitor:
         self._visit(hardware.files, roster)
         self._visited_at = time.monotonic()
         self._gap_seconds = min(2 * self._gap_seconds, self._timing.longest_visit_gap_seconds)
-        return 0
+        return self._timing.poll_seconds
 
     def _due_at(self, roster: Roster) -> float:
         due = self._visited_at + self._gap_seconds

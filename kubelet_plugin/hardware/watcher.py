@@ -68,14 +68,14 @@ class Watcher:
         """NVML cannot close one GPU, so letting go of it takes a new child."""
         self._renewal_asked.clear()
         roster = self._tracker.roster
-        session = self._launcher.start(
-            files, self._timing.start_seconds, lazily=bool(roster.released)
-        )
-        same_numbering = session.driver.count == roster.count
-        old, self.watch = (
-            self.watch,
-            Watch(session, roster.released if same_numbering else frozenset()),
-        )
+        skipped = roster.released
+        session = self._launcher.start(files, self._timing.start_seconds, lazily=bool(skipped))
+        if skipped and session.driver.count != roster.count:
+            # The indices have shifted, so every GPU must be opened once to learn which it is.
+            session.close()
+            skipped = frozenset()
+            session = self._launcher.start(files, self._timing.start_seconds, lazily=False)
+        old, self.watch = self.watch, Watch(session, skipped)
         try:
             self._survey(self.watch)
         finally:

@@ -65,7 +65,11 @@ def vital_signs(handle: Any) -> Json:
     reading.get("memory_bytes", pynvml.nvmlDeviceGetMemoryInfo, handle)
     action = reading.get("recovery_action", _recovery_action, handle)
     refuses = any(gap["code"] == codes.RESET_REQUIRED for gap in reading.gaps)
-    return {"recovery_action": action or int(refuses)}
+    mig_modes = reading.get("mig_enabled", pynvml.nvmlDeviceGetMigMode, handle)
+    return {
+        "recovery_action": action or int(refuses),
+        "mig_mode_pending": mig_modes is not None and mig_modes[0] != mig_modes[1],
+    }
 
 
 def uncorrectable_errors(handle: Any) -> int:

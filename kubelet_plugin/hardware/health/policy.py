@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-# Those for which NVIDIA's XID catalogue prescribes a reset of the GPU or a restart of the machine.
-# Every other one is an application's fault, is informational, or depends on details that NVML does
-# not pass on. Where one of those is serious, the driver also reports a recovery action.
+# Those for which NVIDIA's XID catalogue prescribes a reset of the GPU or a restart of the machine,
+# and 74, which may need one on GPUs whose drivers are too old to say. Most others are an
+# application's fault or informational. Blackwell's NVLink errors (144 to 150) depend on details
+# that NVML does not pass on, so they are left to the recovery action that its drivers report.
 FATAL_XIDS = {
     46: "the GPU stopped processing",
     48: "double-bit ECC error",

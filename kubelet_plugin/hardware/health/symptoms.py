@@ -5,7 +5,7 @@ from dra_driver.nvml import codes
 from dra_driver.nvml.findings import Failure, GpuEvent, Look
 from kubelet_plugin.hardware.health.policy import FATAL_XIDS, HealthPolicy
 
-_ECC_MESSAGE = "uncorrectable ECC error; the GPU needs a reset"
+_ECC_MESSAGE = "uncorrectable ECC error, which needs a GPU reset"
 
 
 def faults_of_event(event: GpuEvent, gpu: Gpu | None, policy: HealthPolicy) -> list[Fault]:

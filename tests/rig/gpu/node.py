@@ -105,6 +105,10 @@ class SimulatedGpus:
         for shape in shapes or ():
             self.add_mig(gpu, shape)
 
+    def request_mig_mode(self, gpu, enabled):
+        """As `nvidia-smi -mig` on an A100 that is in use: the change waits for `reset`."""
+        state.update_facts(self._folder_of(gpu), {"pending-mig-mode": int(enabled)})
+
     def add_mig(self, gpu, shape, compute_slices=None):
         """Return the new MIG devices' UUIDs: one, unless `compute_slices` lists several sizes."""
         folder = self._folder_of(gpu)
@@ -120,8 +124,11 @@ class SimulatedGpus:
         if self.is_held(gpu) and not force:
             raise HardwareRefusal(f"GPU {gpu} is in use by another process")
         folder = self._folder_of(gpu)
-        sound = dict.fromkeys(("lost", "removed", "reset-required", "recovery-action"))
-        has_ecc = "ecc-errors" in state.read_facts(folder)
+        facts = state.read_facts(folder)
+        if pending := facts.get("pending-mig-mode"):
+            self.set_mig(gpu, [] if pending == "1" else None)
+        passing = ("lost", "removed", "reset-required", "recovery-action", "pending-mig-mode")
+        sound, has_ecc = dict.fromkeys(passing), "ecc-errors" in facts
         state.write_setting(folder / "compute-mode", 0)
         state.write_setting(folder / "time-slice", 0)
         state.update_facts(folder, sound | {"ecc-errors": 0 if has_ecc else None})

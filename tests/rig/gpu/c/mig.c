@@ -14,7 +14,8 @@ static nvmlReturn_t describe(Target target, Instance *instance, Profile *profile
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
     WHOLE_DEVICE(device);
     if (!number_of(target.gpu, "max-mig-devices", 0)) return NVML_ERROR_NOT_SUPPORTED;
-    *current = *pending = setting(target.gpu, "mig-mode");
+    *current = setting(target.gpu, "mig-mode");
+    *pending = number_of(target.gpu, "pending-mig-mode", *current);
     return NVML_SUCCESS;
 }
 

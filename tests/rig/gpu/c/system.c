@@ -9,6 +9,8 @@
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic int users;
+/* NVML numbers the GPUs once, when it starts. */
+static int listed[MAX_GPUS], listed_count;
 /* A shared lock on `held` stands for an open device file. Slot 0 is the node's. */
 static struct { bool taken; int descriptor; } holds[MAX_GPUS + 1];
 
@@ -22,11 +24,11 @@ static void hold(int gpu) {
     pthread_mutex_unlock(&mutex);
 }
 
-static int visible_gpus(int gpus[MAX_GPUS]) {
-    int count = 0, total = number_of(NO_GPU, "gpus", 0);
+static void list_gpus(void) {
+    int total = number_of(NO_GPU, "gpus", 0);
+    listed_count = 0;
     for (int gpu = 0; gpu < total && gpu < MAX_GPUS; gpu++)
-        if (sees_gpu(gpu) && !number_of(gpu, "removed", 0)) gpus[count++] = gpu;
-    return count;
+        if (sees_gpu(gpu) && !number_of(gpu, "removed", 0)) listed[listed_count++] = gpu;
 }
 
 nvmlReturn_t enter(const char *function, int gpu) {
@@ -36,13 +38,13 @@ nvmlReturn_t enter(const char *function, int gpu) {
 }
 
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
-    int gpus[MAX_GPUS];
     TRY(injected("nvmlInit", NO_GPU));
     if (!is_privileged() && access("/dev/nvidiactl", F_OK)) return NVML_ERROR_DRIVER_NOT_LOADED;
     TRY(check_driver());
     hold(NO_GPU);
+    if (!users) list_gpus();
     if (!(flags & NVML_INIT_FLAG_NO_ATTACH))
-        for (int i = visible_gpus(gpus); i--;) hold(gpus[i]);
+        for (int i = listed_count; i--;) hold(listed[i]);
     users++;
     return NVML_SUCCESS;
 }
@@ -93,9 +95,8 @@ nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) {
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
-    int gpus[MAX_GPUS];
     TRY(enter(__func__, NO_GPU));
-    *count = visible_gpus(gpus);
+    *count = listed_count;
     return NVML_SUCCESS;
 }
 
@@ -107,17 +108,15 @@ static nvmlReturn_t attach(const char *function, Target target, nvmlDevice_t *de
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
-    int gpus[MAX_GPUS];
-    int gpu = index < (unsigned)visible_gpus(gpus) ? gpus[index] : NO_GPU;
+    int gpu = index < (unsigned)listed_count ? listed[index] : NO_GPU;
     return attach(__func__, (Target){gpu, WHOLE_GPU, WHOLE_GPU}, device);
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
-    int gpus[MAX_GPUS];
     char own[TEXT_SIZE];
     Instance all[MAX_INSTANCES];
-    for (int i = 0, count = visible_gpus(gpus); i < count; i++) {
-        int gpu = gpus[i];
+    for (int i = 0; i < listed_count; i++) {
+        int gpu = listed[i];
         /* nvml.h warns that the search initializes other GPUs on its way. */
         if (users) hold(gpu);
         if (text_of(gpu, "uuid", own) && !strcmp(own, uuid))
