@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -13,6 +12,7 @@ from dra_driver.kube.client import KubeClient
 from dra_driver.kube.errors import CredentialsError
 from dra_driver.logs import configure_logging
 from dra_driver.probes import serve_probes
+from dra_driver.shutdown import stop_on_signal
 from kubelet_plugin.plugin import Plugin
 from kubelet_plugin.reasons import NodeReason
 from kubelet_plugin.settings import Settings, read_settings
@@ -23,9 +23,7 @@ log = logging.getLogger(__name__)
 def main() -> None:
     settings = read_settings()
     configure_logging(settings.log_verbosity)
-    stopping = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
+    stopping = stop_on_signal()
     try:
         _run(settings, KubeClient(settings.kubeconfig), stopping)
     except (CredentialsError, OSError) as error:
