@@ -63,7 +63,8 @@ class Claim(Model):
             ref=ClaimRef.model_validate(claim["metadata"]),
             allocated=allocation is not None,
             devices=tuple(
-                AllocatedDevice.model_validate(result)
+                # Kubernetes 1.33 sends null for a field that is not set.
+                AllocatedDevice.model_validate({k: v for k, v in result.items() if v is not None})
                 for result in devices.get("results") or ()
                 if result["driver"] == DRIVER_NAME
             ),

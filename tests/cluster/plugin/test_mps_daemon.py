@@ -164,4 +164,9 @@ def test_no_daemon_pod_is_sent_to_a_stopping_node_and_failed_ones_are_removed(cl
             if "deletionTimestamp" not in each["metadata"]
         ]
 
+    wait_for(lambda: "Unschedulable" in states(), states)
+    assert len(states()) <= 2
+
+    node.kubelet.start()
+    node.plugin().kill()  # its successor tidies up at once, and not after half a minute
     wait_for(lambda: states() == ["Unschedulable"], states)

@@ -62,6 +62,10 @@ def test_a_plain_claim_changes_nothing_and_is_complete_as_recorded():
     assert planned.phase is Phase.PREPARED
 
 
+def test_null_counts_as_unset():
+    assert plan([result("gpu-0", adminAccess=None, consumedCapacity=None)]).held_gpus == {"GPU-b"}
+
+
 def test_other_drivers_are_passed_over():
     planned = plan(
         [result("gpu-0"), result("nic-0", driver="example.com")],
