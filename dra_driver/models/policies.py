@@ -14,6 +14,10 @@ from dra_driver.models.shapes import Shape, Strategy
 # NVIDIA's device plugin chooses its config by this label, and converted policies keep doing so.
 CONFIG_LABEL = "nvidia.com/device-plugin.config"
 
+# In `devices`: every GPU that is not in MIG mode, and every MIG device.
+ALL_GPUS = "gpu"
+ALL_MIG_DEVICES = "mig"
+
 _Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?$")]
 
 
@@ -22,7 +26,8 @@ class SharingPolicy(Model):
 
     name: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
     node_selector: dict[str, str] = Field(default_factory=dict)
-    # Each is a GPU's index, a UUID, a product name or a MIG profile. `*` is a wildcard.
+    # Each is a GPU's index, a UUID, a product name, a MIG profile, `gpu` or `mig`.
+    # `*` is a wildcard.
     devices: Literal["all"] | tuple[StrictInt | str, ...] = "all"
     strategy: Strategy
     replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
@@ -39,7 +44,7 @@ class SharingPolicy(Model):
 
     def selects_device(self, device: Device) -> bool:
         """What picks a GPU also picks its MIG devices."""
-        if self.devices == "all":
+        if self.devices == "all" or (ALL_MIG_DEVICES if device.mig else ALL_GPUS) in self.devices:
             return True
         product = device.gpu.product_name or ""
         # Node labels spell a product with hyphens.

@@ -1,0 +1,1 @@
+"""From the configuration of NVIDIA's device plugin to this chart's Helm values."""

@@ -1,0 +1,1 @@
+"""Reads the YAML and JSON files that people give to `gpu-dra`, as kubectl would."""

@@ -1,0 +1,1 @@
+"""Enough of CEL to find the mistakes that people make in device selectors."""

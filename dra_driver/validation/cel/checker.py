@@ -1,0 +1,177 @@
+"""Checks the types in a selector where they are certain, and notes what it asks of a device.
+
+Whatever is not known here, such as a function's result, is `dyn` and passes.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from dra_driver.documents.remarks import likely_spelling, suggestion
+from dra_driver.validation.cel.parser import RELATIONS, CelError, Expression, parse
+
+_DEVICE_FIELDS = {
+    "driver": "string",
+    "attributes": "attributes",
+    "capacity": "capacity",
+    "allowMultipleAllocations": "bool",
+}
+_ENTRY_TYPES = {"attributes": "dyn", "capacity": "quantity"}
+_GLOBALS = (
+    *("bool", "bytes", "double", "int", "uint", "string", "list", "map", "null", "null_type"),
+    *("type", "optional_type", "cel", "optional", "sets", "strings", "lists", "math", "format"),
+    *("ip", "net", "base64", "google"),
+)
+# These name a variable, or two, in their first arguments.
+_MACROS = (
+    *("all", "exists", "exists_one", "existsOne", "filter", "map", "bind", "sortBy"),
+    *("optMap", "optFlatMap", "transformList", "transformMap", "transformMapEntry"),
+)
+_FUNCTION_TYPES = {"quantity": "quantity", "semver": "semver", "has": "bool", "size": "number"}
+_METHOD_TYPES = {
+    **dict.fromkeys(("contains", "startsWith", "endsWith", "matches"), "bool"),
+    **dict.fromkeys(("isGreaterThan", "isLessThan"), "bool"),
+    **dict.fromkeys(("lowerAscii", "upperAscii"), "string"),
+    "compareTo": "number",
+}
+_LITERAL_TYPES = {"string": "string", "bool": "bool", "int": "number", "double": "number"}
+_CERTAIN = ("string", "bool", "number", "quantity", "semver")
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """device.attributes[domain].name, or the same of device.capacity."""
+
+    section: str
+    domain: str
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    subject: Lookup | None  # None: device.driver
+    equal: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Selector:
+    lookups: tuple[Lookup, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()  # with a string
+    requirements: tuple[Comparison, ...] = ()  # those that every match satisfies
+
+
+@lru_cache(maxsize=256)
+def compile_selector(text: str) -> Selector:
+    """Raises CelError."""
+    try:
+        tree = parse(text)
+        if _type(tree, frozenset()) not in ("bool", "dyn"):
+            raise CelError("it must give true or false; compare the value with something")
+        parts = _walk(tree)
+        return Selector(
+            lookups=tuple(filter(None, map(_lookup, parts))),
+            comparisons=tuple(filter(None, map(_comparison, parts))),
+            requirements=tuple(filter(None, map(_comparison, _conjuncts(tree)))),
+        )
+    except RecursionError:
+        # The API server's own limit is deeper than Python's, so it is left to judge.
+        return Selector()
+
+
+def _conjuncts(tree: Expression) -> list[Expression]:
+    if (tree.form, tree.text) != ("operator", "&&"):
+        return [tree]
+    return [conjunct for part in tree.parts for conjunct in _conjuncts(part)]
+
+
+def _walk(tree: Expression) -> list[Expression]:
+    return [tree, *(each for part in tree.parts for each in _walk(part))]
+
+
+def _steps(tree: Expression) -> list[str] | None:
+    """The constant keys that lead from `device` to here."""
+    if tree.form == "name":
+        return [] if tree.text == "device" else None
+    by_key = tree.form == "index" and tree.parts[1].form == "string"
+    before = _steps(tree.parts[0]) if by_key or tree.form == "field" else None
+    return None if before is None else [*before, tree.parts[1].text if by_key else tree.text]
+
+
+def _lookup(tree: Expression) -> Lookup | None:
+    steps = _steps(tree) or []
+    return Lookup(*steps) if len(steps) in (2, 3) and steps[0] in _ENTRY_TYPES else None
+
+
+def _comparison(tree: Expression) -> Comparison | None:
+    if tree.form == "operator" and tree.text in ("==", "!="):
+        for subject, literal in (tree.parts, tree.parts[::-1]):
+            if literal.form == "string" and (_lookup(subject) or _steps(subject) == ["driver"]):
+                return Comparison(_lookup(subject), tree.text == "==", literal.text)
+    return None
+
+
+def _type(tree: Expression, bound: frozenset[str]) -> str:
+    if tree.form == "name":
+        return _variable(tree.text, bound)
+    if tree.form == "method" and tree.text in _MACROS:
+        bound |= {part.text for part in tree.parts[1:-1] if part.form == "name"}
+    types = [_type(part, bound) for part in tree.parts]
+    if tree.form == "field" or (tree.form == "index" and not tree.text):
+        return _member(types[0], tree)
+    if tree.form == "operator":
+        return _operator(tree.text, types)
+    if tree.form in ("call", "method"):
+        return _call(tree, types)
+    return _LITERAL_TYPES.get(tree.form, "dyn")
+
+
+def _variable(name: str, bound: frozenset[str]) -> str:
+    if name in bound or name in _GLOBALS:
+        return "dyn"
+    if name == "device":
+        return name
+    hint = suggestion(name, ["device", "true", "false"]) or "; a string needs quotes"
+    raise CelError(f"{name} is no variable{hint}")
+
+
+def _member(owner: str, tree: Expression) -> str:
+    if owner == "device":
+        if tree.form == "field" and tree.text in _DEVICE_FIELDS:
+            return _DEVICE_FIELDS[tree.text]
+        hint = suggestion(tree.text, _DEVICE_FIELDS)
+        usage = "; an attribute is read as device.attributes['gpu.nvidia.com'].NAME"
+        raise CelError(f"device has no field {tree.text or 'by index'}{hint or usage}")
+    if owner in _CERTAIN:
+        raise CelError(f"a {owner} has no field {tree.text}".strip())
+    if owner in _ENTRY_TYPES:
+        return f"domain of {owner}"
+    return _ENTRY_TYPES.get(owner.removeprefix("domain of "), "dyn")
+
+
+def _operator(symbol: str, types: list[str]) -> str:
+    certain = [kind for kind in types if kind in _CERTAIN]
+    if symbol in ("&&", "||", "!"):
+        if other := [kind for kind in certain if kind != "bool"]:
+            raise CelError(f"{symbol} is applied to a {other[0]}")
+        return "bool"
+    if symbol != "in":
+        for kind, example in (("quantity", "10Gi"), ("semver", "8.0.0")):
+            if kind in types and (symbol not in ("==", "!=") or len(set(certain)) > 1):
+                relation = symbol if symbol in RELATIONS else ">="
+                usage = f".compareTo({kind}('{example}')) {relation} 0"
+                raise CelError(f"{symbol} cannot compare a {kind} like this; write {usage}")
+        if len(set(certain)) > 1:
+            raise CelError(f"{symbol} is applied to a {certain[0]} and a {certain[1]}")
+    return "bool" if symbol in RELATIONS else "dyn"
+
+
+def _call(tree: Expression, types: list[str]) -> str:
+    name, known = tree.text, _FUNCTION_TYPES if tree.form == "call" else _METHOD_TYPES
+    # The list of functions grows with each release, so only a near miss is refused.
+    if name not in known and (likely := likely_spelling(name, known, cutoff=0.92)):
+        raise CelError(f"{name} is no function (did you mean {likely}?)")
+    if name in ("compareTo", "isGreaterThan", "isLessThan") and {"string", "number"} & {*types}:
+        raise CelError(f"{name} compares a quantity('10Gi') or a semver('8.0.0') with another")
+    if name in ("quantity", "semver") and tree.form == "call" and types[:1] == ["number"]:
+        raise CelError(f"{name} takes a string; put the value in quotes")
+    return known.get(name, "dyn")

@@ -1,0 +1,20 @@
+"""The names under which this driver publishes devices."""
+
+DEVICE_CLASSES = {"gpu.nvidia.com": "gpu", "mig.nvidia.com": "mig"}  # to the attribute `type`
+
+# Only shared devices have these.
+SHARE_ATTRIBUTES = ("replicas", "sharingPolicy", "deviceClassName")
+ATTRIBUTES = (
+    *("type", "uuid", "parentUUID", "profile", "productName", "brand", "architecture"),
+    *("addressingMode", "cudaComputeCapability", "cudaDriverVersion", "driverVersion"),
+    "sharingStrategy",
+    *SHARE_ATTRIBUTES,
+)
+CHOICES = {"type": ("gpu", "mig"), "sharingStrategy": ("None", "MPS", "TimeSlicing")}
+
+SHARE_CAPACITIES = ("memory", "compute", "clients")
+CAPACITIES = (
+    *SHARE_CAPACITIES,
+    *("multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines"),
+    *(f"memorySlice{index}" for index in range(8)),
+)
