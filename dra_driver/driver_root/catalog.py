@@ -13,6 +13,9 @@ ROOTS = (
     "/",
 )
 
+WSL_LIBRARIES = "/usr/lib/wsl/lib"
+WSL_DRIVER_STORE = "/usr/lib/wsl/drivers"
+
 LOADER_SETTINGS_FOLDERS = ("/etc", "/usr/local/glibc/etc")  # the second: Talos before 1.13
 
 LIBRARY_FOLDERS = (
@@ -32,7 +35,7 @@ LIBRARY_FOLDERS = (
     "/usr/lib/{machine}-linux-gnu/tegra",
     "/usr/lib/nvidia/tesla",  # Bottlerocket
     "/run/opengl-driver/lib",  # NixOS
-    "/usr/lib/wsl/lib",
+    WSL_LIBRARIES,
 )
 
 PROGRAM_FOLDERS = (
@@ -69,7 +72,6 @@ DEDICATED_FOLDER = re.compile(r"(^|/)(wsl/lib|wsl/drivers/[^/]+|nvidia|tegra)$")
 DEDICATED_FOLDER_LIBRARY = re.compile(r"lib(nv|tegra|dxcore|d3d12).*\.so(\.|$)")
 DRIVER_VERSION = re.compile(r"\.so\.(\d{3,}(\..+)?)$")
 
-WSL_DRIVER_STORE = "/usr/lib/wsl/drivers"
 PACKAGE_STORE = re.compile(r"/(nix|gnu)/store/[^/.][^/]*")
 
 FIRMWARE_FOLDERS = (

@@ -73,6 +73,8 @@ def _library_paths(library: DriverFile, machine: str) -> list[str]:
     names = [library.name, *_LINK_NAMES.get(library.name, ())]
     if library.name.startswith("libnvidia-vulkan-producer.so."):
         names.append("libnvidia-vulkan-producer.so")
+    if library.name.startswith("libnvidia-nvvm.so."):
+        names.append(library.host_path.name)  # the OpenCL driver names it with the version
     paths = [f"{folder}/{name}" for folder in _LIBRARY_FOLDERS for name in names]
     if library.name == "libnvidia-allocator.so.1":
         # Mesa opens its GBM backends by path, below its own library folder.

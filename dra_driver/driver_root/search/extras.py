@@ -43,7 +43,11 @@ def find_data(reader: RootReader, home: str, machine: str) -> tuple[DriverFile, 
     prefix = posixpath.dirname(home)
     beside = [posixpath.join(prefix, "share"), posixpath.join(prefix, "etc"), prefix]
     names = [name.format(machine=machine) for name in catalog.DATA_FILES]
-    return _find_each(reader, reader.folders([*catalog.DATA_FOLDERS, *beside]), names)
+    found = _find_each(reader, reader.folders([*catalog.DATA_FOLDERS, *beside]), names)
+    # Debian keeps OptiX's data with the libraries.
+    optix = _find_each(reader, [home], ["nvoptix.bin"])
+    renamed = tuple(replace(file, name=f"nvidia/{file.name}") for file in optix)
+    return tuple({file.name: file for file in renamed + found}.values())
 
 
 def find_pinned_libraries(

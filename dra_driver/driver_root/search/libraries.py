@@ -84,17 +84,20 @@ def find_libraries(
     if anchor is None:
         return None, {}
     version = version_of(anchor.path)
-    if cuda and version and version_of(cuda.path) not in (version, None):
-        checker.reject(catalog.CUDA, cuda.path, f"does not belong to driver {version}")
-        cuda = None
-    libraries = {library.name: library for library in (nvml, cuda) if library}
-    homes = [library.folder for library in libraries.values()]
-    for library in libraries.values():
-        checker.reader.watch(library.path)
+    libraries = {anchor.name: anchor}
+    homes = [library.folder for library in (nvml, cuda) if library]
     vdpau = [posixpath.join(home, "vdpau") for home in homes]
-    searched = checker.reader.folders(homes + vdpau + (folders if version else []))
-    for library in _members(checker, searched, version):
+    # With no version to tell them by, only the files beside NVML and libcuda are the driver's,
+    # and WSL2's libdxcore.
+    others = folders if version else [catalog.WSL_LIBRARIES]
+    for library in _members(checker, checker.reader.folders(homes + vdpau + others), version):
         libraries.setdefault(library.name, library)
+    if cuda and version_of(cuda.path) in (version, None):
+        libraries.setdefault(cuda.name, cuda)
+    elif cuda:
+        checker.reject(cuda.name, cuda.path, f"does not belong to driver {version}")
+    for name in libraries.keys() & {catalog.NVML, catalog.CUDA}:
+        checker.reader.watch(libraries[name].path)
     return version, libraries
 
 

@@ -43,6 +43,7 @@ def debian(node):
     node.programs("/usr/bin", only=[CONTROL])
     node.programs("/usr/sbin", only=[SERVER])
     node.vendor_files("/usr/share", etc="/etc")
+    node.add(f"{current}/nvoptix.bin", "stands in for OptiX's data\n")
     _vdpau(node, current)
     _xorg_modules(node, "/usr/lib/nvidia/current", "/usr/lib/nvidia/current")
 
