@@ -1,6 +1,5 @@
 """One GPU's description, under the field names of models.inventory.Gpu, and its vital signs."""
 
-from ctypes import byref
 from typing import Any
 
 import pynvml
@@ -94,12 +93,7 @@ def _pci_bus_id(handle: Any) -> str | None:
 
 
 def _addressing_mode(handle: Any) -> str | None:
-    # Some releases of pynvml's wrapper leave out the structure's version, which NVML refuses.
-    mode = pynvml.c_nvmlDeviceAddressingMode_t()
-    mode.version = pynvml.nvmlDeviceAddressingMode_v1
-    call = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAddressingMode")
-    pynvml._nvmlCheckReturn(call(handle, byref(mode)))
-    return _ADDRESSING_MODES.get(mode.value)
+    return _ADDRESSING_MODES.get(pynvml.nvmlDeviceGetAddressingMode(handle))
 
 
 def _recovery_action(handle: Any) -> int:
