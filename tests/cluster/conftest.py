@@ -15,9 +15,13 @@ _numbers = itertools.count(1)
 
 
 @pytest.fixture(scope="session")
-def shared_clusters():
+def needs_root():
     if os.geteuid():
         pytest.skip(NEEDS_ROOT)
+
+
+@pytest.fixture(scope="session")
+def shared_clusters(needs_root):
     started = {}
     with contextlib.ExitStack() as stack:
 
@@ -62,10 +66,8 @@ def node(cluster):
 
 
 @pytest.fixture
-def private_cluster(request):
+def private_cluster(needs_root, request):
     """Start a Cluster for this test alone, to stop its API server or to set feature gates."""
-    if os.geteuid():
-        pytest.skip(NEEDS_ROOT)
     with contextlib.ExitStack() as stack:
 
         def start(*arguments, **options):

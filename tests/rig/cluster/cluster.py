@@ -76,6 +76,7 @@ class Cluster(Workloads):
 
     def remove_node(self, node, *, tidy=True):
         """Cut its power and delete its Node. Without `tidy`, the rest is left to the cluster."""
+        had_controller = any("controller" in each.slots for each in node.kubelet.workers.values())
         self.nodes.pop(node.name).close()
         self.api.delete("nodes", node.name)
         if not tidy:
@@ -87,6 +88,8 @@ class Cluster(Workloads):
         for pod in self.api.list("pods", fields=f"spec.nodeName={node.name}"):
             meta = pod["metadata"]
             self.api.delete("pods", meta["name"], meta["namespace"], gracePeriodSeconds=0)
+        if had_controller:  # Spare the next test the wait for a dead leader's Lease.
+            self.api.delete("leases", None, DRIVER_NAMESPACE)
         with contextlib.suppress(ApiError):  # With no chart there is no such resource.
             self.api.delete("gpunodes", node.name)
         for each in node.slices():
@@ -138,14 +141,18 @@ class Cluster(Workloads):
             if "controller" in worker.slots and (running := worker.slots["controller"].running)
         }
 
-    def report(self, lines=30):
+    def report(self, lines=15):
         """The pods, the warnings and the end of each log, to explain a failure."""
         parts = [
             self.kubectl("get", *what, "--all-namespaces", check=False).stdout
             for what in (["pods", "-owide"], ["events", "--field-selector=type=Warning"])
         ]
         for node in self.nodes.values():
-            for file in sorted(node.kubelet.logs.iterdir()):
+            # The system node has the logs of every earlier test's pods too.
+            workers = list(node.kubelet.workers.values())
+            workers = [each for each in workers if node.layout or not each.is_deleted]
+            files = [slot.log_file for each in workers for slot in each.slots.values()]
+            for file in filter(Path.exists, [node.kubelet.logs / "kubelet.log", *files]):
                 if tail := file.read_text(errors="replace").splitlines()[-lines:]:
                     parts.append("\n".join([f"== {node.name}: {file.name}", *tail]))
         return "\n".join(parts)

@@ -177,5 +177,5 @@ class Node:
         self.kubelet.start()
 
     def _make_read_only(self):
-        for folder in LAYOUTS[self.layout].read_only:
+        for folder in set(LAYOUTS[self.layout].read_only) - set(self.machine.mounts()):
             self.machine.make_read_only(folder)

@@ -20,7 +20,6 @@ signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 print(os.readlink("/proc/self"), flush=True)
 os.read(0, 1)
 """
-_ALWAYS_WRITABLE = ("/dev", "/run", "/tmp", "/var")
 
 
 class Machine:
@@ -37,7 +36,7 @@ class Machine:
             each.mkdir(parents=True, exist_ok=True)
 
     def boot(self):
-        for folder in _ALWAYS_WRITABLE:
+        for folder in ("/dev", "/run", "/var"):
             self.on_disk(folder).mkdir(parents=True, exist_ok=True)
         if not (link := self.on_disk("/var") / "run").is_symlink() and not link.exists():
             link.symlink_to("../run")
@@ -91,15 +90,11 @@ class Machine:
         return found
 
     def make_read_only(self, folder):
-        target = self.on_disk(folder)
-        if target == self.root:
-            for writable in map(self.on_disk, _ALWAYS_WRITABLE):
-                self._mount("--rbind", writable, writable)
-        elif target.is_dir():
-            self._mount("--rbind", target, target)
-        else:
-            return
-        self._mount("-o", "remount,bind,ro", target)
+        if (target := self.on_disk(folder)).is_dir():
+            # A mount propagates with the flags that it has as it is made.
+            staging = self.folder / "scratch"
+            self._mount("--bind", "-o", "ro", "--make-private", target, staging)
+            self._mount("--move", staging, target)
 
     def mount_tmpfs(self, folder, options):
         """Mount a tmpfs on `folder`, a path of this machine, for the node alone."""
