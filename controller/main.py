@@ -1,8 +1,6 @@
 """The `gpu-dra-controller` command."""
 
 import logging
-import signal
-import threading
 
 from controller.service import Controller
 from controller.settings import read_settings
@@ -11,6 +9,7 @@ from dra_driver.kube.client import KubeClient
 from dra_driver.kube.errors import CredentialsError
 from dra_driver.logs import configure_logging
 from dra_driver.probes import serve_probes
+from dra_driver.shutdown import stop_on_signal
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +17,7 @@ log = logging.getLogger(__name__)
 def main() -> int:
     settings = read_settings()
     configure_logging(settings.log_verbosity)
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # A handler that took the Event's lock could deadlock with the `wait` that it interrupts.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    stop = stop_on_signal()
     try:
         controller = Controller(KubeClient(settings.kubeconfig), settings)
     except CredentialsError as error:

@@ -38,7 +38,9 @@ def uninstall_check(
     problem = gpus_in_use(claims)
     print("The driver cannot be uninstalled, as GPUs are in use by:")
     print(*(f"  {claim}" for claim in claims), sep="\n")
-    print(f"To go on, {problem.remedy}.", flush=True)
+    print(f"To go on, {problem.remedy}.")
+    # Helm has marked the release as uninstalling by now, and refuses to upgrade such a one.
+    print("To keep the driver, run `helm rollback` to the current revision.", flush=True)
     if pod_name:
         # Before 3.18 Helm shows no log, and not every user may read one.
         events = EventRecorder(client, "gpu-dra-uninstall")

@@ -57,7 +57,7 @@ def parse_plugin_config(root: Node) -> PluginConfig:
     if under_mps and sharing["timeSlicing"].value:
         remarks.append(warning(sharing["timeSlicing"], f"{_IGNORED}, as mps is set"))
     block = sharing["mps" if under_mps else "timeSlicing"]
-    resources = _resources(block, under_mps, remarks) if block.value else []
+    resources = _resources(block, under_mps, remarks) if block.value is not None else []
     return PluginConfig(
         mig_strategy=flags["migStrategy"],
         driver_root=flags["nvidiaDriverRoot"],

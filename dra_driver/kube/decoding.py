@@ -1,19 +1,24 @@
-"""Reads the API server's JSON, in which any tenant can nest a claim's config 5,000 deep."""
+"""Reads the API server's JSON, which holds a claim's config just as any tenant wrote it."""
 
 import json
 import re
 from typing import Any
 
 _KEPT_DEPTH = 64
+_KEPT_DIGITS = 64
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*"|[\[\]{}]')
 
 
 def decode(data: bytes) -> Any:
-    """Where the nesting is too deep for Python, the deep part alone becomes null."""
+    """What Python cannot read costs that value alone, and not the list that it came in."""
     try:
         return json.loads(data)
-    except RecursionError:
-        return json.loads(_pruned(data))
+    except (RecursionError, ValueError):
+        return json.loads(_pruned(data).decode(errors="replace"), parse_int=_integer)
+
+
+def _integer(digits: str) -> int | None:
+    return int(digits) if len(digits) <= _KEPT_DIGITS else None
 
 
 def _pruned(data: bytes) -> bytes:

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from dra_driver.models.prepared import ID_PATTERN
 from dra_driver.node_state.files import not_writable
 from dra_driver.node_state.reasons import StateReason
 from dra_driver.problems import ProblemError
@@ -61,7 +63,8 @@ class MpsFolders:
         return DaemonFolders(folder / "pipe", folder / "shm", folder / "status")
 
     def ids(self) -> set[str]:
-        return {path.name for path in self._folder.glob("*")}
+        folders = (path for path in self._folder.glob("*") if path.is_dir())
+        return {path.name for path in folders if re.fullmatch(ID_PATTERN, path.name)}
 
     def are_whole(self, daemon_id: str) -> bool:
         folders = self.of(daemon_id)

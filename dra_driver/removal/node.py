@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Iterator, Set
@@ -15,12 +16,13 @@ from dra_driver.names import DRIVER_NAME
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.mps_folders import MpsFolders
 from dra_driver.node_state.records import NewerFormat, decode_record
-from dra_driver.node_state.usage import claims_in_use
+from dra_driver.node_state.usage import marker_path
 from dra_driver.problems import ProblemError
 from dra_driver.removal.leftover import Leftover, StillInstalled
 from dra_driver.removal.reasons import RemovalReason
 from dra_driver.supervisor.status import read_status
 
+OWN_PROC = Path("/proc")
 _LOCK = "plugin.lock"
 
 
@@ -52,20 +54,29 @@ def keep_plugin_out(paths: NodePaths) -> Iterator[None]:
 
 
 def claims_of_containers(host_root: Path) -> set[str]:
-    """Refuses where it could not tell an unused claim from one whose containers it cannot see."""
-    tables = [proc for proc in {host_root / "proc", Path("/proc")} if (proc / "1").is_dir()]
-    try:
-        for proc in tables:
-            os.readlink(proc / "1/ns/mnt")
-    except OSError:
-        tables = []
-    if not tables:
+    """Refuses where it could not tell an unused claim from one whose containers it cannot see.
+
+    It reads every process's mount table. The plugin's quicker way, one for each namespace, takes
+    CAP_SYS_PTRACE, and without that would find nothing in use.
+    """
+    procs = [it for it in {host_root / "proc", OWN_PROC} if (it / "1/mountinfo").exists()]
+    if not procs:
         raise ProblemError(
             RemovalReason.PROCESSES_HIDDEN,
             "cannot see the node's processes, and so not what is in use",
             "run this as root on the node, or in a privileged pod with hostPID",
         )
-    return set().union(*map(claims_in_use, tables))
+    marker = re.compile(f" {re.escape(marker_path(''))}([a-z0-9-]+) ")
+    uids: set[str] = set()
+    for proc in procs:
+        for pid in filter(str.isdecimal, os.listdir(proc)):
+            try:
+                uids.update(marker.findall((proc / pid / "mountinfo").read_text(errors="replace")))
+            except PermissionError:
+                raise
+            except OSError:
+                continue  # it has exited
+    return uids
 
 
 class NodeSurvey:
@@ -85,6 +96,8 @@ class NodeSurvey:
         self._boot_id = (paths.host_root / "proc/sys/kernel/random/boot_id").read_text().strip()
         self._records: dict[str, PreparedClaim] = {}
         self._too_new: set[str] = set()
+        with suppress(FileNotFoundError):
+            os.listdir(self._claims_folder)  # `glob` would take a refusal for an empty folder
         for path in self._claims_folder.glob("*.json"):
             try:
                 self._records[path.stem] = decode_record(path.read_bytes())

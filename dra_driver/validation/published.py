@@ -4,10 +4,11 @@ DEVICE_CLASSES = {"gpu.nvidia.com": "gpu", "mig.nvidia.com": "mig"}  # to the at
 
 # Only shared devices have these.
 SHARE_ATTRIBUTES = ("replicas", "sharingPolicy", "deviceClassName")
+VERSION_ATTRIBUTES = ("cudaComputeCapability", "cudaDriverVersion", "driverVersion")
 ATTRIBUTES = (
     *("type", "uuid", "parentUUID", "profile", "productName", "brand", "architecture"),
-    *("addressingMode", "cudaComputeCapability", "cudaDriverVersion", "driverVersion"),
-    "sharingStrategy",
+    *("addressingMode", "sharingStrategy"),
+    *VERSION_ATTRIBUTES,
     *SHARE_ATTRIBUTES,
 )
 CHOICES = {"type": ("gpu", "mig"), "sharingStrategy": ("None", "MPS", "TimeSlicing")}

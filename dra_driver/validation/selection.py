@@ -6,9 +6,9 @@ from dra_driver.documents.remarks import Remark, likely_spelling, suggestion, wa
 from dra_driver.documents.tree import Node
 from dra_driver.models.config_parsing import quoted
 from dra_driver.names import DRIVER_NAME
-from dra_driver.validation.cel.checker import Lookup, Selector, compile_selector
+from dra_driver.validation.cel.checker import Comparison, Lookup, Selector, compile_selector
 from dra_driver.validation.cel.parser import CelError
-from dra_driver.validation.published import ATTRIBUTES, CAPACITIES, CHOICES
+from dra_driver.validation.published import ATTRIBUTES, CAPACITIES, CHOICES, VERSION_ATTRIBUTES
 
 _PUBLISHED = {"attributes": ATTRIBUTES, "capacity": CAPACITIES}
 
@@ -18,9 +18,10 @@ def required_values(selectors: Node) -> dict[str, str]:
     required = {}
     for _, selector in _compiled(selectors):
         for each in selector.requirements:
-            if each.subject is None or each.subject.domain == DRIVER_NAME:
+            ours = each.subject is None or each.subject.domain == DRIVER_NAME
+            if ours and each.symbol in ("==", "!="):
                 name = str(each.subject.name) if each.subject else "driver"
-                required[name] = each.text if each.equal else f"!{each.text}"
+                required[name] = each.literal if each.symbol == "==" else f"!{each.literal}"
     return required
 
 
@@ -34,15 +35,26 @@ def check_selectors(selectors: Node) -> Iterator[Remark]:
         for lookup in selector.lookups:
             if text := _unknown_name(lookup):
                 yield warning(node, text)
-        for each in selector.comparisons:
-            if each.subject is None and is_misspelt_driver(each.text):
-                yield warning(node, f"names the driver {each.text!a} (did you mean {DRIVER_NAME}?)")
-            elif each.subject and each.subject.domain == DRIVER_NAME:
-                choices = CHOICES.get(str(each.subject.name))
-                if choices and each.text not in choices:
-                    text = f"compares {each.subject.name} with {quoted(each.text)}"
-                    hint = suggestion(each.text, choices)
-                    yield warning(node, f"{text}{hint}, but it is {' or '.join(choices)}")
+        for comparison in selector.comparisons:
+            if text := _never_true(comparison):
+                yield warning(node, text)
+
+
+def _never_true(comparison: Comparison) -> str | None:
+    subject, literal = comparison.subject, comparison.literal
+    if subject is None and is_misspelt_driver(literal):
+        return f"names the driver {quoted(literal)} (did you mean {DRIVER_NAME}?)"
+    if subject is None or subject.domain != DRIVER_NAME:
+        return None
+    text = f"compares {subject.name} with {quoted(literal)}"
+    if subject.name in VERSION_ATTRIBUTES:
+        return (
+            f"{text}, but it is a version; write .compareTo(semver('8.0.0')) {comparison.symbol} 0"
+        )
+    choices = CHOICES.get(str(subject.name))
+    if choices and literal not in choices:
+        return f"{text}{suggestion(literal, choices)}, but it is {' or '.join(choices)}"
+    return None
 
 
 def _unknown_name(lookup: Lookup) -> str | None:

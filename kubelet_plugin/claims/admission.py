@@ -69,6 +69,7 @@ class Admission:
         if not plan.has_effects:
             return plan
         current = [r for r in self.store.all() if r.boot_id == self.machine.boot_id]
+        current.sort(key=lambda record: not record.salvaged)  # so that a guess is overruled
         # A shared daemon keeps the settings that it started with, whatever its policy says now.
         running = {d.id: d for record in current for d in record.daemons if d.shared}
         # Where a record has changed the mode already, it alone knows what was there before.

@@ -1,6 +1,7 @@
 """The changes that a record stands for. Each is safe to repeat, and has an undo."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -16,6 +17,7 @@ from kubelet_plugin.mps.daemons import Daemons
 from kubelet_plugin.mps.manifests import DaemonRecord, Launch
 
 log = logging.getLogger(__name__)
+_TIME_SLICE_ATTEMPTS = 4
 
 
 class GpuOutOfReach(ProblemError):
@@ -33,12 +35,15 @@ class Effects:
     ) -> None:
         self._machine, self._store, self._daemons = machine, store, daemons
         self._builder, self._locks = builder, locks
+        self._failed_resets: Counter[str] = Counter()  # of the time slice, in a row, by GPU
 
     def apply(self, record: PreparedClaim, driver: Driver, call: Call) -> None:
         """Starts daemons, but does not wait for them."""
         with self._holding(record, call):
             for daemon in record.daemons:
                 launch = self._launch(daemon, record, driver)
+                if self._is_on_its_way_out(daemon, record, call):
+                    self._daemons.remove(daemon.id, call)
                 self._daemons.ensure(launch, self._machine.node(call), call)
             # A server starts only for a client, so the daemon's pod can be on its way meanwhile.
             for setting in record.settings:
@@ -59,8 +64,11 @@ class Effects:
             covered = {
                 device.uuid for other in prepared for device in other.devices if device.share
             }
-            return all(device.uuid in covered for device in record.devices) and all(
-                self._daemons.status(daemon.id).ready for daemon in record.daemons
+            mode_of = self._machine.gpus.compute_mode
+            return (
+                all(device.uuid in covered for device in record.devices)
+                and all(self._daemons.status(daemon.id).ready for daemon in record.daemons)
+                and all(mode_of(s.uuid) in (None, s.compute_mode) for s in record.settings)
             )
 
     def undo(self, record: PreparedClaim, call: Call) -> None:
@@ -84,6 +92,19 @@ class Effects:
                     failures.append(error.problem)
             if failures:
                 raise GpuOutOfReach.of(failures[0])
+
+    def _is_on_its_way_out(self, daemon: Daemon, record: PreparedClaim, call: Call) -> bool:
+        """A shared daemon whose removal was cut off still says that it is ready, for a moment."""
+        claims = (record, *self._active_besides(record))
+        may_have_clients = any(
+            claim.phase is Phase.PREPARED and daemon.id in (each.id for each in claim.daemons)
+            for claim in claims
+        )
+        return (
+            not may_have_clients
+            and daemon.id in self._daemons.folders.ids()
+            and self._daemons.deployment(daemon.id, call) is None
+        )
 
     def _holding(self, record: PreparedClaim, call: Call) -> AbstractContextManager[None]:
         names = [daemon.id for daemon in record.daemons] + [s.uuid for s in record.settings]
@@ -117,11 +138,20 @@ class Effects:
         inventory = self._machine.driver(call.within(10)).inventory
         if all(gpu.uuid != setting.uuid for gpu in inventory.gpus):
             return
-        self._set_compute_mode(setting.uuid, setting.previous_compute_mode)
+        if setting.compute_mode != setting.previous_compute_mode:
+            self._set_compute_mode(setting.uuid, setting.previous_compute_mode)
         if setting.time_slice:
-            try:
-                self._machine.gpus.set_time_slice(setting.uuid, 0)
-            except ProblemError as error:
-                # NVML has just answered, so this GPU most likely never took the setting.
-                # Holding on to the record would keep it from every later claim.
-                log.warning("cannot reset the time slice of %s: %s", setting.uuid, error)
+            self._reset_time_slice(setting.uuid)
+
+    def _reset_time_slice(self, uuid: str) -> None:
+        self._machine.gpus.compute_mode(uuid)  # A GPU that does not answer uses up no attempt.
+        try:
+            self._machine.gpus.set_time_slice(uuid, 0)
+        except ProblemError as error:
+            self._failed_resets[uuid] += 1
+            if self._failed_resets[uuid] < _TIME_SLICE_ATTEMPTS:
+                raise
+            # Then nvidia-smi most likely never worked here, and set nothing. Holding on to the
+            # record would keep the GPU from every later claim.
+            log.warning("cannot reset the time slice of %s: %s", uuid, error)
+        self._failed_resets.pop(uuid, None)

@@ -115,13 +115,27 @@ class Preparer:
         if problem := self.too_new.get(ref.uid):
             raise ProblemError.of(problem)
         self.in_flight.cancel(ref.uid)
+        self._salvage_before_undoing(ref.uid, call)
         with self.locks.hold("claim", [ref.uid], call):
-            if ref.uid in self.salvager.lost:
-                hardware = self.machine.gpus.current(call.within(10).remaining_seconds)
-                self.salvager.salvage(ref.uid, hardware.inventory or Inventory(), call)
-            if record := self.store.get(ref.uid):
-                try:
-                    self.releaser.release(record, call)
-                except GpuOutOfReach as error:
-                    # An error would keep the pod terminating. The record stays for the janitor.
-                    log.warning("will restore the GPU later: %s", error, extra={"claim": str(ref)})
+            if (record := self.store.get(ref.uid)) is None:
+                return
+            # An error would keep the pod terminating. So in these two cases the record stays, for
+            # the janitor.
+            if (self.too_new or self.salvager.lost) and any(d.shape for d in record.devices):
+                # A claim whose record cannot be read may rely on the same daemon.
+                self.store.note(record.in_phase(Phase.RELEASING))
+                return
+            try:
+                self.releaser.release(record, call)
+            except GpuOutOfReach as error:
+                log.warning("will restore the GPU later: %s", error, extra={"claim": str(ref)})
+
+    def _salvage_before_undoing(self, uid: str, call: Call) -> None:
+        record = self.store.get(uid)
+        if self.salvager.lost and (record is None or record.has_effects):
+            inventory = self.machine.gpus.current(call.within(10).remaining_seconds).inventory
+            if inventory and not self.too_new:
+                self.salvager.salvage_all(inventory, call)
+            else:
+                # With no inventory the others would be rebuilt without their devices.
+                self.salvager.salvage(uid, Inventory(), call)

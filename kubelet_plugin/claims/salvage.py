@@ -4,20 +4,29 @@ The result is enough to keep the devices from other claims, and to undo everythi
 still exists, it is then planned again, which makes the record whole.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from dra_driver.nvml.modes import ComputeMode
-
 from dra_driver.models.claims import AllocatedDevice, ClaimRef
 from dra_driver.models.inventory import Inventory
-from dra_driver.models.prepared import Daemon, GpuSetting, Phase, PreparedClaim, PreparedDevice
+from dra_driver.models.prepared import (
+    Daemon,
+    GpuSetting,
+    Phase,
+    PreparedClaim,
+    PreparedDevice,
+    Share,
+)
+from dra_driver.models.quantity import MIB
 from dra_driver.models.shapes import parse_name
 from dra_driver.names import MPS_PIPE_DIRECTORY
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.records import RecordStore
+from dra_driver.nvml.modes import ComputeMode
+from dra_driver.problems import ProblemError
 from kubelet_plugin.cdi.specs import CLAIM_VARIABLE
 from kubelet_plugin.claims.calls import Call, Locks
 from kubelet_plugin.claims.machine import Machine
@@ -26,6 +35,8 @@ from kubelet_plugin.mps.daemons import Daemons
 from kubelet_plugin.mps.manifests import DaemonRecord
 from kubelet_plugin.planning.facts import Grant
 from kubelet_plugin.planning.plan import ADMIN_SUFFIX, REPEAT_MARK, prepared_device
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,46 +49,35 @@ class Salvager:
     lost: set[str]  # claim UIDs, until each has a record again
 
     def salvage_all(self, inventory: Inventory, call: Call) -> None:
-        """Must succeed before any new claim is admitted, as a lost one may hold its devices."""
-        for uid in self.lost.copy():
-            with self.locks.hold("claim", [uid], call):
-                self.salvage(uid, inventory, call)
+        """Must succeed before any claim is admitted or undone: a lost one may share its GPU."""
+        # Those with no spec come last, when it is known which GPUs are idle.
+        for uid in sorted(self.lost.copy(), key=lambda uid: self.specs.read(uid) is None):
+            self.salvage(uid, inventory, call)
 
     def salvage(self, uid: str, inventory: Inventory, call: Call) -> None:
-        """The caller holds the claim's lock."""
-        if uid in self.lost and is_uid(uid):
-            self.store.note(self._rebuild(uid, inventory, call))
-        self.lost.discard(uid)
+        with self.locks.hold("claim", [uid], call):
+            if uid in self.lost and is_uid(uid):
+                record = self._rebuild(self._from_spec(uid, inventory), call)
+                if not record.devices:
+                    self._reset_idle_gpus(inventory)
+                self.store.note(record)
+            self.lost.discard(uid)
 
-    def _rebuild(self, uid: str, inventory: Inventory, call: Call) -> PreparedClaim:
-        spec = self.specs.read(uid) or {}
-        devices = list(self._devices(uid, spec, inventory))
-        # Whether the time slice was changed cannot be read, so it is reset anyway.
-        settings = {
-            device.uuid: GpuSetting(
-                uuid=device.uuid, compute_mode=ComputeMode.DEFAULT, time_slice=1
-            )
-            for device in devices
-            if device.uuid == device.gpu_uuid and not device.allocation.admin_access
-        }
-        mounted = set(_daemon_ids(spec))
-        daemons, boot_id = [], self.machine.boot_id
-        for daemon_id in sorted(self.daemons.folders.ids()):
-            if daemon_id in mounted or daemon_id.startswith(f"{uid}-"):
-                found = DaemonRecord.on(self.daemons.deployment(daemon_id, call) or {})
-                daemons.append(found.daemon if found else Daemon(id=daemon_id))
-                if found:
-                    settings |= {setting.uuid: setting for setting in found.settings}
-                    boot_id = found.boot_id
-        return PreparedClaim(
-            ref=_ref(uid, spec),
-            boot_id=boot_id,
+    def _from_spec(self, uid: str, inventory: Inventory) -> PreparedClaim:
+        blank = PreparedClaim(
+            ref=ClaimRef(uid=uid, namespace="", name=""),
+            boot_id=self.machine.boot_id,
             phase=Phase.PREPARED,
-            devices=tuple(devices),
-            daemons=tuple(daemons),
-            settings=tuple(settings.values()),
             salvaged=True,
         )
+        try:
+            spec = self.specs.read(uid) or {}
+            namespace, _, name = _variables(spec).get(CLAIM_VARIABLE, "").partition("/")
+            ref = ClaimRef(uid=uid, namespace=namespace, name=name)
+            devices = tuple(self._devices(uid, spec, inventory))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return blank  # the spec is damaged too
+        return blank.model_copy(update={"ref": ref, "devices": devices})
 
     def _devices(
         self, uid: str, spec: dict[str, Any], inventory: Inventory
@@ -91,17 +91,63 @@ class Salvager:
                 admin_access=name.endswith(ADMIN_SUFFIX),
             )
             if device := inventory.devices.get(parse_name(allocation.device)[0]):
-                yield prepared_device(uid, Grant(allocation, device), None)
+                grant = Grant(allocation, device)
+                found = prepared_device(uid, grant, _daemon(entry))
+                yield found.model_copy(update={"share": _share(entry) if grant.shape else None})
+
+    def _rebuild(self, record: PreparedClaim, call: Call) -> PreparedClaim:
+        settings = {
+            device.uuid: _likely_setting(device)
+            for device in record.devices
+            if device.uuid == device.gpu_uuid and not device.allocation.admin_access
+        }
+        mounted = {device.daemon_id for device in record.devices}
+        daemons, boot_id = [], record.boot_id
+        for daemon_id in sorted(self.daemons.folders.ids()):
+            if daemon_id in mounted or daemon_id.startswith(f"{record.ref.uid}-"):
+                found = DaemonRecord.on(self.daemons.deployment(daemon_id, call) or {})
+                daemons.append(found.daemon if found else Daemon(id=daemon_id))
+                if found:
+                    settings |= {setting.uuid: setting for setting in found.settings}
+                    boot_id = found.boot_id
+        changes = {"daemons": tuple(daemons), "settings": tuple(settings.values())}
+        return record.model_copy(update=changes | {"boot_id": boot_id})
+
+    def _reset_idle_gpus(self, inventory: Inventory) -> None:
+        """The claim may have changed a GPU before it got its spec, and nothing says which."""
+        current = (r for r in self.store.all() if r.boot_id == self.machine.boot_id)
+        held = {uuid for record in current for uuid in record.held_gpus}
+        for uuid in (gpu.uuid for gpu in inventory.gpus if gpu.uuid not in held):
+            try:
+                if self.machine.gpus.compute_mode(uuid) is ComputeMode.EXCLUSIVE_PROCESS:
+                    self.machine.gpus.set_compute_mode(uuid, ComputeMode.DEFAULT)
+                self.machine.gpus.set_time_slice(uuid, 0)
+            except ProblemError as error:
+                log.warning("cannot reset %s: %s", uuid, error)
 
 
-def _ref(uid: str, spec: dict[str, Any]) -> ClaimRef:
-    variables = dict(entry.split("=", 1) for entry in spec.get("containerEdits", {}).get("env", ()))
-    namespace, _, name = variables.get(CLAIM_VARIABLE, "").partition("/")
-    return ClaimRef(uid=uid, namespace=namespace, name=name)
+def _likely_setting(device: PreparedDevice) -> GpuSetting:
+    if device.daemon_id:
+        return GpuSetting(uuid=device.uuid, compute_mode=ComputeMode.EXCLUSIVE_PROCESS)
+    # Whether the time slice was changed cannot be read, so it is reset anyway.
+    return GpuSetting(uuid=device.uuid, compute_mode=ComputeMode.DEFAULT, time_slice=1)
 
 
-def _daemon_ids(spec: dict[str, Any]) -> Iterator[str]:
-    for device in spec.get("devices", ()):
-        for mount in device["containerEdits"].get("mounts", ()):
-            if mount["containerPath"] == MPS_PIPE_DIRECTORY:
-                yield PurePosixPath(mount["hostPath"]).parent.name
+def _variables(part: dict[str, Any]) -> dict[str, str]:
+    return dict(entry.split("=", 1) for entry in part.get("containerEdits", {}).get("env", ()))
+
+
+def _daemon(entry: dict[str, Any]) -> Daemon | None:
+    for mount in entry["containerEdits"].get("mounts", ()):
+        if mount["containerPath"] == MPS_PIPE_DIRECTORY:
+            return Daemon(id=PurePosixPath(mount["hostPath"]).parent.name)
+    return None
+
+
+def _share(entry: dict[str, Any]) -> Share:
+    """The limits that its containers were given, which is all that they can use."""
+    variables = _variables(entry)
+    return Share(
+        memory_mib=int(variables.get("GPU_DRA_MEMORY_BYTES", 0)) // MIB,
+        compute=int(variables.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 0)),
+    )

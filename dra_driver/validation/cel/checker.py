@@ -1,38 +1,16 @@
 """Checks the types in a selector where they are certain, and notes what it asks of a device.
 
-Whatever is not known here, such as a function's result, is `dyn` and passes.
+Whatever is not known here, such as a macro's result, is `dyn` and passes.
 """
 
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dra_driver.documents.remarks import likely_spelling, suggestion
+from dra_driver.documents.remarks import suggestion
+from dra_driver.validation.cel.library import DEVICE_FIELDS, FUNCTIONS, GLOBALS, MACROS, METHODS
 from dra_driver.validation.cel.parser import RELATIONS, CelError, Expression, parse
 
-_DEVICE_FIELDS = {
-    "driver": "string",
-    "attributes": "attributes",
-    "capacity": "capacity",
-    "allowMultipleAllocations": "bool",
-}
-_ENTRY_TYPES = {"attributes": "dyn", "capacity": "quantity"}
-_GLOBALS = (
-    *("bool", "bytes", "double", "int", "uint", "string", "list", "map", "null", "null_type"),
-    *("type", "optional_type", "cel", "optional", "sets", "strings", "lists", "math", "format"),
-    *("ip", "net", "base64", "google"),
-)
-# These name a variable, or two, in their first arguments.
-_MACROS = (
-    *("all", "exists", "exists_one", "existsOne", "filter", "map", "bind", "sortBy"),
-    *("optMap", "optFlatMap", "transformList", "transformMap", "transformMapEntry"),
-)
-_FUNCTION_TYPES = {"quantity": "quantity", "semver": "semver", "has": "bool", "size": "number"}
-_METHOD_TYPES = {
-    **dict.fromkeys(("contains", "startsWith", "endsWith", "matches"), "bool"),
-    **dict.fromkeys(("isGreaterThan", "isLessThan"), "bool"),
-    **dict.fromkeys(("lowerAscii", "upperAscii"), "string"),
-    "compareTo": "number",
-}
+_ENTRY_TYPES = {"attributes": "attribute", "capacity": "quantity"}
 _LITERAL_TYPES = {"string": "string", "bool": "bool", "int": "number", "double": "number"}
 _CERTAIN = ("string", "bool", "number", "quantity", "semver")
 
@@ -49,14 +27,14 @@ class Lookup:
 @dataclass(frozen=True)
 class Comparison:
     subject: Lookup | None  # None: device.driver
-    equal: bool
-    text: str
+    symbol: str
+    literal: str
 
 
 @dataclass(frozen=True)
 class Selector:
     lookups: tuple[Lookup, ...] = ()
-    comparisons: tuple[Comparison, ...] = ()  # with a string
+    comparisons: tuple[Comparison, ...] = ()  # with a literal
     requirements: tuple[Comparison, ...] = ()  # those that every match satisfies
 
 
@@ -65,7 +43,7 @@ def compile_selector(text: str) -> Selector:
     """Raises CelError."""
     try:
         tree = parse(text)
-        if _type(tree, frozenset()) not in ("bool", "dyn"):
+        if _type(tree, frozenset()) not in ("bool", "attribute", "dyn"):
             raise CelError("it must give true or false; compare the value with something")
         parts = _walk(tree)
         return Selector(
@@ -103,17 +81,18 @@ def _lookup(tree: Expression) -> Lookup | None:
 
 
 def _comparison(tree: Expression) -> Comparison | None:
-    if tree.form == "operator" and tree.text in ("==", "!="):
+    if tree.form == "operator" and tree.text in RELATIONS:
         for subject, literal in (tree.parts, tree.parts[::-1]):
-            if literal.form == "string" and (_lookup(subject) or _steps(subject) == ["driver"]):
-                return Comparison(_lookup(subject), tree.text == "==", literal.text)
+            of_device = _lookup(subject) or _steps(subject) == ["driver"]
+            if of_device and literal.form in _LITERAL_TYPES and tree.text != "in":
+                return Comparison(_lookup(subject), tree.text, literal.text)
     return None
 
 
 def _type(tree: Expression, bound: frozenset[str]) -> str:
     if tree.form == "name":
         return _variable(tree.text, bound)
-    if tree.form == "method" and tree.text in _MACROS:
+    if tree.form == "method" and tree.text in MACROS:
         bound |= {part.text for part in tree.parts[1:-1] if part.form == "name"}
     types = [_type(part, bound) for part in tree.parts]
     if tree.form == "field" or (tree.form == "index" and not tree.text):
@@ -126,7 +105,7 @@ def _type(tree: Expression, bound: frozenset[str]) -> str:
 
 
 def _variable(name: str, bound: frozenset[str]) -> str:
-    if name in bound or name in _GLOBALS:
+    if name in bound or name in GLOBALS:
         return "dyn"
     if name == "device":
         return name
@@ -136,9 +115,9 @@ def _variable(name: str, bound: frozenset[str]) -> str:
 
 def _member(owner: str, tree: Expression) -> str:
     if owner == "device":
-        if tree.form == "field" and tree.text in _DEVICE_FIELDS:
-            return _DEVICE_FIELDS[tree.text]
-        hint = suggestion(tree.text, _DEVICE_FIELDS)
+        if tree.form == "field" and tree.text in DEVICE_FIELDS:
+            return DEVICE_FIELDS[tree.text]
+        hint = suggestion(tree.text, DEVICE_FIELDS)
         usage = "; an attribute is read as device.attributes['gpu.nvidia.com'].NAME"
         raise CelError(f"device has no field {tree.text or 'by index'}{hint or usage}")
     if owner in _CERTAIN:
@@ -155,6 +134,9 @@ def _operator(symbol: str, types: list[str]) -> str:
             raise CelError(f"{symbol} is applied to a {other[0]}")
         return "bool"
     if symbol != "in":
+        if certain and any(kind.startswith("domain of ") for kind in types):
+            usage = "device.attributes['gpu.nvidia.com'].NAME"
+            raise CelError(f"{symbol} is applied to a whole domain; write {usage}")
         for kind, example in (("quantity", "10Gi"), ("semver", "8.0.0")):
             if kind in types and (symbol not in ("==", "!=") or len(set(certain)) > 1):
                 relation = symbol if symbol in RELATIONS else ">="
@@ -166,12 +148,13 @@ def _operator(symbol: str, types: list[str]) -> str:
 
 
 def _call(tree: Expression, types: list[str]) -> str:
-    name, known = tree.text, _FUNCTION_TYPES if tree.form == "call" else _METHOD_TYPES
-    # The list of functions grows with each release, so only a near miss is refused.
-    if name not in known and (likely := likely_spelling(name, known, cutoff=0.92)):
-        raise CelError(f"{name} is no function (did you mean {likely}?)")
+    name, known = tree.text, FUNCTIONS if tree.form == "call" else METHODS
+    if tree.form == "method" and (name in MACROS or types[0] not in (*_CERTAIN, "attribute")):
+        return "dyn"
+    if name not in known:
+        raise CelError(f"{name} is no function{suggestion(name, known)}")
     if name in ("compareTo", "isGreaterThan", "isLessThan") and {"string", "number"} & {*types}:
         raise CelError(f"{name} compares a quantity('10Gi') or a semver('8.0.0') with another")
     if name in ("quantity", "semver") and tree.form == "call" and types[:1] == ["number"]:
         raise CelError(f"{name} takes a string; put the value in quotes")
-    return known.get(name, "dyn")
+    return known[name]

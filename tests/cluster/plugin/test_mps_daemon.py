@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -55,9 +56,9 @@ def test_a_killed_daemon_and_a_deleted_deployment_come_back_with_their_limits(cl
     cluster.apply(claim("c", HALF), pod("p", "c"))
     cluster.wait_for_pod("p")
     (daemon,) = node.mps_daemons()
-    (pid,) = (pid for pid, argv in daemon.processes().items() if "mps-control" in argv[0])
+    (pid,) = Path(f"/proc/{daemon.pid}/task/{daemon.pid}/children").read_text().split()
 
-    os.kill(pid, signal.SIGKILL)
+    os.kill(int(pid), signal.SIGKILL)
 
     cluster.wait_for_warning("p", "MpsDaemonRestarted")
     assert mps_limits(cluster.container("p")) == (50, "10G")
@@ -127,7 +128,7 @@ def broken_program(cluster, node):
         (no_image, ["MpsImagePullFailed", "imagePullSecrets"]),
         (baseline_security, ["MpsPodRefused", "pod-security.kubernetes.io/enforce=privileged"]),
         (no_quota, ["MpsPodRefused", "tight", "ResourceQuotas"]),
-        (broken_program, ["MpsDaemonExited", "nvidia-cuda-mps-control"]),
+        (broken_program, ["MpsDaemonExited", "MPS control daemon exited", "gpu-dra doctor"]),
     ],
 )
 def test_the_prepare_error_says_why_the_daemon_cannot_start(cluster, node, obstruct, words):
@@ -167,6 +168,5 @@ def test_no_daemon_pod_is_sent_to_a_stopping_node_and_failed_ones_are_removed(cl
     wait_for(lambda: "Unschedulable" in states(), states)
     assert len(states()) <= 2
 
-    node.kubelet.start()
-    node.plugin().kill()  # its successor tidies up at once, and not after half a minute
+    node.gpus.xid(0, 79)  # any change makes the plugin tidy up now, and not in half a minute
     wait_for(lambda: states() == ["Unschedulable"], states)

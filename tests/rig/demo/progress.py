@@ -44,7 +44,8 @@ class Progress:
             is_lasting = is_quiet and reason in _PASSING and subject.get("uid") not in bound
             if reason in _FINAL or (is_lasting and not self._has_pods(subject)):
                 name = f"{subject['kind'].lower()} {subject['name']}"
-                raise DemoError(f"{name}: {reason}: {event['message']}{_hint(event['message'])}")
+                words = f"{reason}: {event['message']}".removeprefix("Failed: ")
+                raise DemoError(f"{name}: {words}{_hint(words)}")
 
     def _has_pods(self, owner):
         owners = [each for pod in self._cluster.api.list("pods") for each in _owners(pod)]

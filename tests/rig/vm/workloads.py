@@ -7,8 +7,8 @@ from tests.rig.vm import disks, oci
 from tests.rig.vm.driver_image import PATH, base_image
 from tests.rig.vm.host import run
 
-DEBIAN = "localhost/debian-workload:latest"
-LIB64 = "localhost/lib64-workload:latest"
+DEBIAN = "localhost/debian-workload:1"
+LIB64 = "localhost/lib64-workload:1"
 OWN_LIBRARY = "/opt/app/lib/libapp.so"
 _SETTINGS = {"Env": [PATH, "LD_LIBRARY_PATH=/opt/app/lib"]}
 _GLIBC = (

@@ -1,0 +1,126 @@
+"""Damaged, newer and unwritable state, and a reboot, with the real plugin process."""
+
+import json
+import zlib
+
+from tests.rig.cluster.node import PLUGIN_FOLDER
+from tests.rig.cluster.waiting import wait_for
+from tests.rig.cluster.workloads import mps_limits
+from tests.rig.faults.disk import small_disk
+from tests.rig.faults.kinds import KINDS, Holding
+
+
+def rewrite(path, version=1, **added):
+    """As a later release would, by the documented format and with none of the product's code."""
+    claim = json.loads(path.read_text())["claim"] | added
+    checksum = zlib.crc32(json.dumps(claim, sort_keys=True, separators=(",", ":")).encode())
+    path.write_text(json.dumps({"version": version, "checksum": checksum, "claim": claim}))
+
+
+def stored(path):
+    return json.loads(path.read_text())["claim"]
+
+
+def test_unreadable_records_are_kept_aside_and_rebuilt_under_running_pods(bench):
+    """kubernetes-sigs/dra-driver-nvidia-gpu#1100: the checksum does not match."""
+    damages = {
+        Holding(KINDS["mps"], 0): lambda data: data[:100],
+        Holding(KINDS["time-sliced"], 1): lambda data: b"",
+        Holding(KINDS["plain"], 2): lambda data: data.replace(b"Prepared", b"Preparing"),
+        Holding(KINDS["mps-half"], 3): lambda data: bytes(range(256)),
+    }
+    claims = [bench.allocate(holding) for holding in damages]
+    pods = bench.run_pods(*claims)
+    running = [*map(bench.container, pods), *bench.node.mps_daemons()]
+    bench.kill()
+    whole = [stored(bench.record(claim)) for claim in claims]
+    damaged = []
+    for claim, damage in zip(claims, damages.values(), strict=True):
+        damaged.append(damage(bench.record(claim).read_bytes()))
+        bench.record(claim).write_bytes(damaged[-1])
+
+    bench.start()
+
+    assert bench.prepare(bench.allocate(Holding(KINDS["plain"], 2))).startswith("DeviceInUse")
+    for claim, before in zip(claims, whole, strict=True):
+        path = bench.record(claim)
+        wait_for(lambda p=path, b=before: p.exists() and stored(p) == b, "the record as it was")
+    bench.cluster.wait_for_warning(bench.node.name, "StateUnreadable", "default")
+    assert [*map(bench.container, pods), *bench.node.mps_daemons()] == running
+    assert mps_limits(running[0])[0] == 50
+    assert (bench.node.gpus.compute_mode(0), bench.node.gpus.time_slice(1)) == (3, 3)
+    for claim, data in zip(claims, damaged, strict=True):
+        (aside,) = bench.record(claim).parent.glob(f"{bench.record(claim).name}.unreadable-*")
+        assert aside.read_bytes() == data
+        aside.unlink()
+
+
+def test_a_later_releases_field_is_read_and_its_newer_format_is_refused(bench):
+    """kubernetes-sigs/dra-driver-nvidia-gpu#1080: an upgrade adds a field."""
+    extended = bench.allocate(Holding(KINDS["time-sliced"], 0))
+    newer = bench.allocate(Holding(KINDS["plain"], 1))
+    assert bench.prepare(extended) == bench.prepare(newer) == ""
+    bench.kill()
+    rewrite(bench.record(extended), addedLater={"any": ["thing"]})
+    rewrite(bench.record(newer), version=2)
+    as_written = bench.record(newer).read_bytes()
+
+    bench.start()
+
+    for error in (bench.prepare(bench.allocate(Holding(KINDS["plain"], 1))), bench.unprepare(newer)):
+        assert error.startswith("StateTooNew")
+        assert "format version 2, and this release reads 1" in error
+    wait_for(lambda: bench.node.status().get("reason") == "StateTooNew", "the GpuNode to say so")
+    assert bench.record(newer).read_bytes() == as_written
+    bench.release(extended)
+    assert bench.node.gpus.time_slice(0) == 0
+    assert not list(bench.record(newer).parent.glob("*.unreadable-*"))
+    rewrite(bench.record(newer), version=1)
+    bench.restart()
+
+
+def test_a_full_disk_fails_a_new_prepare_and_nothing_else(bench):
+    old, new = (bench.allocate(Holding(KINDS["time-sliced"], gpu)) for gpu in (0, 1))
+    with small_disk(bench, PLUGIN_FOLDER) as disk:
+        assert bench.prepare(old) == ""
+        before = bench.record(old).read_bytes()
+        with disk.full():
+            error = bench.prepare(new)
+
+            assert error.startswith("DiskNotWritable")
+            assert "No space left on device" in error
+            assert bench.node.gpus.time_slice(1) == 0
+            assert bench.record(old).read_bytes() == before
+            assert bench.prepare(old) == ""
+            assert bench.unprepare(old) == ""
+            assert bench.node.gpus.time_slice(0) == 0
+        assert bench.prepare(new) == ""
+        bench.release(new)
+
+
+def test_pods_come_back_by_themselves_after_a_reboot(bench):
+    """kubernetes-sigs/dra-driver-nvidia-gpu#951, kubernetes/kubernetes#141433."""
+    kinds = ("mps", "time-sliced", "plain")
+    pods = bench.run_pods(*(bench.allocate(Holding(KINDS[k], n)) for n, k in enumerate(kinds)))
+    before = [bench.container(pod) for pod in pods]
+
+    bench.reboot()
+
+    wait_for(lambda: not {*before} & {*map(bench.container, pods)}, "new containers")
+    client = bench.container(pods[0])
+    assert mps_limits(client)[0] == 50
+    assert client.exec(["tee", "/dev/shm/note"], input="shared").returncode == 0
+    (daemon,) = bench.node.mps_daemons()
+    assert daemon.exec(["cat", "/dev/shm/note"]).stdout == "shared"
+    assert (bench.node.gpus.compute_mode(0), bench.node.gpus.time_slice(1)) == (3, 3)
+
+
+def test_a_strangers_folder_among_the_daemons_is_left_alone(bench):
+    daemons = bench.node.path(f"{PLUGIN_FOLDER}/daemons")
+    (daemons / "lost+found").mkdir(parents=True)
+    (daemons / "stray-1/status").mkdir(parents=True)
+
+    assert bench.prepare(bench.allocate(Holding(KINDS["plain"], 9)))  # which wakes the janitor
+
+    wait_for(lambda: not (daemons / "stray-1").exists(), "the stray folder to go")
+    (daemons / "lost+found").rmdir()

@@ -1,0 +1,1 @@
+"""Ways to make the plugin fail, shared by the property test, the cluster tests and the soak."""

@@ -1,0 +1,90 @@
+"""The kinds of claim that the fault tests draw from. A new row in KINDS reaches all of them."""
+
+from dataclasses import dataclass
+
+from tests.rig import claims
+
+DEFAULT, EXCLUSIVE = 0, 3
+
+
+@dataclass(frozen=True, repr=False)
+class Kind:
+    name: str
+    device: str = "gpu-{gpu}"
+    parts: int = 1  # how many claims of this kind one GPU takes
+    parameters: dict | None = None
+    capacity: dict | None = None  # needs the feature gate DRAConsumableCapacity
+    # What must hold while a container runs. A mode of None is the one that the operator set.
+    compute_mode: int | None = None
+    time_slice: int = 0
+    has_daemon: bool = False
+
+    def __repr__(self):
+        return self.name
+
+    def _repr_pretty_(self, printer, cycle):
+        printer.text(self.name)  # for Hypothesis, which would list every field
+
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("plain"),
+        Kind(
+            "time-sliced",
+            parameters=claims.time_slicing("Long"),
+            compute_mode=DEFAULT,
+            time_slice=3,
+        ),
+        Kind(
+            "mps",
+            parameters=claims.mps(defaultActiveThreadPercentage=50),
+            compute_mode=EXCLUSIVE,
+            has_daemon=True,
+        ),
+        Kind("mps-half", "gpu-{gpu}-mps-{part}-of-2", 2, compute_mode=EXCLUSIVE, has_daemon=True),
+        Kind("mps-third", "gpu-{gpu}-mps-{part}-of-3", 3, compute_mode=EXCLUSIVE, has_daemon=True),
+        Kind("time-half", "gpu-{gpu}-ts-{part}-of-2", 2, compute_mode=DEFAULT),
+        Kind(
+            "mps-any-size",
+            "gpu-{gpu}-mps",
+            2,
+            capacity={"memory": "16Gi", "compute": "40"},
+            compute_mode=EXCLUSIVE,
+            has_daemon=True,
+        ),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What the scheduler gave one claim."""
+
+    kind: Kind
+    gpu: int = 0
+    part: int = 1
+
+    @property
+    def device(self):
+        return self.kind.device.format(gpu=self.gpu, part=self.part)
+
+    def allocation(self, node_name):
+        extra = {"consumedCapacity": self.kind.capacity} if self.kind.capacity else {}
+        entries = [claims.entry(self.kind.parameters)] if self.kind.parameters else []
+        result = claims.result(self.device, pool=node_name, **extra)
+        return {"devices": {"results": [result], "config": entries}}
+
+    def fits_beside(self, others):
+        """Worked out apart from the plugin's own rules, so that it can judge them."""
+        rivals = [other for other in others if other.gpu == self.gpu]
+        return len(rivals) < self.kind.parts and all(
+            other.kind is self.kind and (self.kind.capacity or other.part != self.part)
+            for other in rivals
+        )
+
+
+def free_holding(kind, gpu, others):
+    """What the scheduler could give out beside `others`, if anything."""
+    options = (Holding(kind, gpu, part) for part in range(1, kind.parts + 1))
+    return next((option for option in options if option.fits_beside(others)), None)

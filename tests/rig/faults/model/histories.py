@@ -1,0 +1,212 @@
+"""All that a scheduler, a kubelet, an operator and bad luck can do to a node, in any order."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from dra_driver.models.claims import ClaimRef
+from dra_driver.node_state.records import RecordStore
+from tests.rig.faults.kinds import DEFAULT, EXCLUSIVE, KINDS, Holding, free_holding
+from tests.rig.faults.model.faults import Fault
+from tests.rig.faults.model.node import GPUS, ModelNode
+
+_KUBELET_RETRY_SECONDS = 70
+_DAMAGES = {
+    "cut short": lambda data: data[: len(data) // 2],
+    "garbage": lambda data: b"\xff\x00" + data,
+    "empty": lambda data: b"",
+    "altered": lambda data: data.replace(b"GPU-", b"GPU+"),
+}
+
+kinds = st.sampled_from(list(KINDS.values()))
+gpus = st.sampled_from([0, 0, *range(GPUS)])  # crowded, so that claims meet
+picks = st.integers(0, 2)
+faults = st.sampled_from(
+    [
+        *[None] * 20,
+        *(Fault("kill", after) for after in range(20)),
+        *(Fault(what, after) for what in ("api", "disk") for after in range(7)),
+        *(Fault(what, after) for what in ("lost-reply", "gpu") for after in range(3)),
+    ]
+)
+
+
+@dataclass(eq=False)
+class Pod:
+    """What the kubelet knows, with the pod's one claim."""
+
+    ref: ClaimRef
+    holding: Holding
+    allocated: bool = True  # False after a force deletion
+    leaving: bool = False
+
+
+class NodeHistory(RuleBasedStateMachine):
+    store_type = RecordStore
+
+    def __init__(self):
+        super().__init__()
+        self._stack = ExitStack()
+        self.node = self._stack.enter_context(ModelNode(self.store_type))
+        self.pods = []
+        # The operator keeps the last GPU exclusive, until a reboot.
+        self.node.gpus.modes[self.node.gpus.uuids[-1]] = EXCLUSIVE
+        self.resting_modes = [{mode} for mode in self.node.gpus.modes.values()]
+
+    # Pods come
+
+    @rule(kind=kinds, gpu=gpus, fault=faults)
+    def a_pod_arrives(self, kind, gpu, fault):
+        self._schedule(kind, gpu, fault)
+
+    @precondition(lambda self: self._staying())
+    @rule(pick=picks, fault=faults)
+    def a_neighbour_arrives(self, pick, fault):
+        holding = _pick(self._staying(), pick).holding
+        self._schedule(holding.kind, holding.gpu, fault)
+
+    @precondition(lambda self: self._staying())
+    @rule(pick=picks, fault=faults)
+    def the_kubelet_prepares_again(self, pick, fault):
+        """After a failure, and for running pods too when it restarts."""
+        self._prepare(_pick(self._staying(), pick), fault)
+
+    @precondition(lambda self: self._staying())
+    @rule(pick=picks)
+    def a_retry_succeeds(self, pick):
+        pod = _pick(self._staying(), pick)
+        others = [c.holding for uid, c in self.node.containers.items() if uid != pod.ref.uid]
+        if pod.allocated and pod.holding.fits_beside(others):
+            if self._prepare(pod):  # The kubelet has a moment to release a force-deleted claim.
+                self.node.wait(_KUBELET_RETRY_SECONDS)
+                assert self._prepare(pod) is None
+
+    def _schedule(self, kind, gpu, fault, **identity):
+        if holding := free_holding(kind, gpu, [p.holding for p in self.pods if p.allocated]):
+            self.pods.append(Pod(self.node.allocate(holding, **identity), holding))
+            self._prepare(self.pods[-1], fault)
+
+    def _prepare(self, pod, fault=None):
+        error = self.node.prepare(pod.ref, fault)
+        assert error or pod.allocated, "prepared a claim that is gone"
+        if not error and pod.ref.uid not in self.node.containers:
+            self.node.start_container(pod.ref, pod.holding)
+        return error
+
+    def _staying(self):
+        return [pod for pod in self.pods if not pod.leaving]
+
+    # Pods go
+
+    @precondition(lambda self: self.pods)
+    @rule(pick=picks, fault=faults)
+    def a_pod_leaves(self, pick, fault):
+        self._unprepare(_pick(self.pods, pick), fault)
+
+    @precondition(lambda self: self._staying())
+    @rule(pick=picks, successor=st.none() | kinds, fault=faults)
+    def a_pod_is_force_deleted(self, pick, successor, fault):
+        """Its container runs on, while its device and its claim's name go to another."""
+        pod = _pick(self._staying(), pick)
+        if pod.allocated:
+            self.node.delete_claim(pod.ref)
+            pod.allocated = False
+            if successor:
+                self._schedule(successor, pod.holding.gpu, fault, name=pod.ref.name)
+
+    @precondition(lambda self: self.pods)
+    @rule(pick=picks, gpu=st.none() | gpus, fault=faults)
+    def the_kubelet_forgets_a_pod(self, pick, gpu, fault):
+        """No unprepare comes. The claim keeps its UID, and may be allocated anew."""
+        pod = _pick(self.pods, pick)
+        self.pods.remove(pod)
+        self.node.containers.pop(pod.ref.uid, None)
+        if pod.allocated:
+            self.node.deallocate(pod.ref)
+            if gpu is not None:
+                self._schedule(pod.holding.kind, gpu, fault, name=pod.ref.name, uid=pod.ref.uid)
+
+    def _unprepare(self, pod, fault=None):
+        pod.leaving = True
+        self.node.containers.pop(pod.ref.uid, None)
+        error = self.node.unprepare(pod.ref, fault)
+        assert fault or error is None
+        if not error:
+            self.pods.remove(pod)
+            if pod.allocated:
+                self.node.delete_claim(pod.ref)
+
+    # The plugin and the node
+
+    @rule(seconds=st.sampled_from([1, 30]), fault=faults)
+    def the_janitor_sweeps(self, seconds, fault):
+        self.node.wait(seconds)
+        self.node.sweep(fault)
+
+    @rule()
+    def the_plugin_restarts(self):
+        self.node.restart()
+
+    @precondition(lambda self: self.pods)
+    @rule(keep_specs=st.booleans())
+    def the_node_reboots(self, keep_specs):
+        self.node.reboot(keep_specs)
+        self.resting_modes = [{DEFAULT} for _ in range(GPUS)]
+
+    @precondition(lambda self: self.pods)
+    @rule(pick=picks, damage=st.sampled_from(list(_DAMAGES)), fault=faults)
+    def a_record_is_damaged(self, pick, damage, fault):
+        pod = _pick(self.pods, pick)
+        if (path := self.node.record_path(pod.ref)).exists():
+            path.write_bytes(_DAMAGES[damage](path.read_bytes()))
+            if pod.holding.kind.compute_mode is not None:
+                # That record may have been all that knew the operator's mode.
+                self.resting_modes[pod.holding.gpu].add(DEFAULT)
+            self.node.restart(fault)
+            if not self.node.specs.read(pod.ref.uid):
+                # Nothing says which GPU it had, so the first sweep resets those that are idle.
+                for modes in self.resting_modes:
+                    modes.add(DEFAULT)
+                self.node.sweep()
+
+    # What must hold
+
+    @invariant()
+    def no_gpu_is_overcommitted_or_held_in_two_shapes(self):
+        holdings = [container.holding for container in self.node.containers.values()]
+        for index, holding in enumerate(holdings):
+            assert holding.fits_beside(holdings[:index]), f"overcommitted: {holdings}"
+
+    @invariant()
+    def what_is_in_use_is_untouched(self):
+        node = self.node
+        for uid, container in node.containers.items():
+            kind, gpu = container.holding.kind, container.holding.gpu
+            modes = self.resting_modes[gpu] if kind.compute_mode is None else {kind.compute_mode}
+            assert node.specs.read(uid), "a container that restarts needs its spec"
+            assert node.gpus.modes[node.gpus.uuids[gpu]] in modes
+            assert node.gpus.time_slices[node.gpus.uuids[gpu]] == kind.time_slice
+            if kind.has_daemon:
+                assert container.supervisor in node.daemon_pods.running.values()
+                assert container.supervisor.daemon_id in node.api.deployed()
+                assert container.sees == container.supervisor.sees
+                assert all(each in node.tmpfs.mounts.values() for each in container.sees)
+
+    def teardown(self):
+        with self._stack:
+            for pod in list(self.pods):
+                self._unprepare(pod)
+            self.node.api.objects["resourceclaims"].clear()
+            for _ in range(3):
+                self.node.sweep()
+                self.node.wait(30)
+            assert not self.node.leftovers(), f"left behind: {self.node.leftovers()}"
+            for mode, resting in zip(self.node.gpus.modes.values(), self.resting_modes, strict=True):
+                assert mode in resting, f"left behind: compute mode {mode}"
+
+
+def _pick(pods, number):
+    """Counts from the newest."""
+    return pods[-1 - number % len(pods)]

@@ -1,0 +1,192 @@
+"""One node, whose time passes only when the plugin sleeps or a test says so."""
+
+import itertools
+import shutil
+import tempfile
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from dra_driver.kube.errors import ApiError
+from dra_driver.models.claims import ClaimRef
+from dra_driver.names import MPS_PIPE_DIRECTORY
+from dra_driver.node_state.cdi_files import CdiFiles
+from dra_driver.node_state.mps_folders import MpsFolders
+from dra_driver.node_state.records import RecordStore
+from dra_driver.problems import ProblemError
+from kubelet_plugin.cdi.nodes import DeviceNodes
+from kubelet_plugin.cdi.specs import SpecBuilder
+from kubelet_plugin.claims import admission, calls, janitor, release
+from kubelet_plugin.claims.assembly import assemble
+from kubelet_plugin.claims.machine import Machine
+from kubelet_plugin.mps import daemons
+from kubelet_plugin.mps.manifests import PodSettings
+from kubelet_plugin.node.view import NodeView
+from kubelet_plugin.planning.facts import Rules
+from tests.rig.faults.kinds import Holding
+from tests.rig.faults.model import faults
+from tests.rig.faults.model.fakes import DaemonPods, FakeApi, FakeGpus, FakeTmpfs, Supervisor
+from tests.rig.gpu.kernel import write_kernel_files
+
+NAME, GPUS = "node-0", 2
+
+
+@dataclass(frozen=True)
+class Container:
+    holding: Holding
+    supervisor: Supervisor | None
+    sees: list  # the file systems at its pipe folder and /dev/shm
+
+
+class ModelNode:
+    """Use as a context manager. The calls return their error, or None."""
+
+    def __init__(self, store_type=RecordStore):
+        self._store_type = store_type
+        self._now, self._boots, self._uids = 0.0, 0, itertools.count()
+        self._stack = ExitStack()
+        self.containers = {}  # by claim UID
+
+    def __enter__(self):
+        # In memory where there is such a folder, since the records are written with fsync.
+        parent = "/dev/shm" if Path("/dev/shm").is_dir() else None
+        self.root = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        write_kernel_files(self.root, "", [])
+        self.api, self.tmpfs, self.gpus = FakeApi(), FakeTmpfs(), FakeGpus(GPUS, self.root)
+        self.folders = MpsFolders(self.root / "plugin", self.tmpfs)
+        self.specs = CdiFiles(self.root / "cdi")
+        self.daemon_pods = DaemonPods(self.api, self.folders, self.tmpfs, self._has_clients)
+        self._stack.callback(self.daemon_pods.halt)
+        self._take_over_time()
+        self.restart()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def _take_over_time(self):
+        def sleep(call, seconds):
+            self.wait(seconds)
+            call.check()
+
+        clock = SimpleNamespace(monotonic=lambda: self._now)
+        one_thread = nullcontext(SimpleNamespace(map=map))  # so that a seed gives one history
+        for patcher in (
+            *(patch.object(each, "time", clock) for each in (admission, calls, daemons, release)),
+            patch.object(calls.Call, "sleep", sleep),
+            patch.object(janitor, "ThreadPoolExecutor", lambda *_: one_thread),
+        ):
+            self._stack.enter_context(patcher)
+
+    # The cluster
+
+    def allocate(self, holding, name=None, uid=None):
+        uid = uid or f"uid-{next(self._uids):03}"
+        ref = ClaimRef(uid=uid, namespace="team", name=name or f"claim-{uid}")
+        self.api.objects["resourceclaims"][ref.name] = {
+            "metadata": ref.to_json(),
+            "status": {"allocation": holding.allocation(NAME)},
+        }
+        return ref
+
+    def deallocate(self, ref):
+        self.api.objects["resourceclaims"][ref.name]["status"] = {}
+
+    def delete_claim(self, ref):
+        del self.api.objects["resourceclaims"][ref.name]
+
+    def wait(self, seconds):
+        self._now += seconds
+        with faults.suspended():
+            self.daemon_pods.tick()
+
+    # The plugin
+
+    def restart(self, fault=None):
+        self._attempt(self._start, fault)
+
+    def prepare(self, ref, fault=None):
+        return self._attempt(lambda: self.preparer.prepare(ref, calls.Call.lasting(43)), fault)
+
+    def unprepare(self, ref, fault=None):
+        return self._attempt(lambda: self.preparer.unprepare(ref, calls.Call.lasting(43)), fault)
+
+    def sweep(self, fault=None):
+        return self._attempt(self.janitor.sweep, fault)
+
+    def _attempt(self, action, fault):
+        try:
+            with faults.in_force(fault):
+                action()
+        except faults.Killed as error:
+            self._start()
+            return error
+        except (ProblemError, ApiError) as error:
+            return error
+        return None
+
+    def _start(self):
+        nodes = DeviceNodes(self.root, load_module=lambda name: None)
+        pod = PodSettings(namespace="driver", image="image")
+        self.preparer, self.loaded = assemble(
+            machine=Machine(
+                name=NAME,
+                boot_id=f"boot-{self._boots}",
+                rules=Rules(shm_mib=64),
+                gpus=self.gpus,
+                view=lambda seconds: NodeView(NAME, "node-uid"),
+                claims_in_use=lambda: set(self.containers),
+            ),
+            client=self.api,
+            store=self._store_type(self.root / "plugin"),
+            specs=self.specs,
+            builder=SpecBuilder(nodes, self.specs, self.folders, None),
+            daemons=daemons.Daemons(self.api, self.folders, pod),
+        )
+        self.janitor = janitor.Janitor(self.preparer, self.api.deployed)
+        self.janitor.driver_changed()
+
+    # The node
+
+    def start_container(self, ref, holding):
+        """As a runtime would: from the CDI spec alone."""
+        (device,) = self.specs.read(ref.uid)["devices"]
+        assert device["name"] == f"{ref.uid}-{holding.device}"
+        mounts = device["containerEdits"].get("mounts", ())
+        sources = {mount["containerPath"]: Path(mount["hostPath"]) for mount in mounts}
+        pipe = sources.get(MPS_PIPE_DIRECTORY)
+        self.containers[ref.uid] = Container(
+            holding,
+            pipe and self.daemon_pods.of(pipe.parent.name),
+            [self.tmpfs.mounts.get(path) for path in sources.values()],
+        )
+
+    def reboot(self, keep_specs=False):
+        """Specs outlast a reboot in /etc/cdi, but not in /var/run/cdi."""
+        self.containers.clear()
+        self.daemon_pods.halt()
+        self.tmpfs.mounts.clear()
+        self.gpus.reset()
+        if not keep_specs:
+            shutil.rmtree(self.root / "cdi", ignore_errors=True)
+        self._boots += 1
+        self.restart()
+
+    def record_path(self, ref):
+        return self.root / f"plugin/claims/{ref.uid}.json"
+
+    def leftovers(self):
+        """All but the GPUs' compute modes, and the damaged files that were kept aside."""
+        patterns = ("cdi/*", "plugin/claims/*", "plugin/daemons/*")
+        files = [path.name for pattern in patterns for path in self.root.glob(pattern)]
+        return [
+            *(name for name in files if ".unreadable-" not in name),
+            *(f"{plural}/{name}" for plural, each in self.api.objects.items() for name in each),
+            *(f"mount {path}" for path in self.tmpfs.mounts),
+            *(f"time slice of {uuid}" for uuid, level in self.gpus.time_slices.items() if level),
+        ]
+
+    def _has_clients(self, supervisor):
+        return supervisor and any(c.supervisor is supervisor for c in self.containers.values())

@@ -1,0 +1,62 @@
+"""The chart through real Helm, with no cluster."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from tests.rig.cluster.processes import run
+from tests.rig.fetch import conda
+from tests.rig.fetch.cache import CHECKOUT
+
+CHART = CHECKOUT / "charts/gpu-dra-driver"
+
+
+def render(values=None, *flags, major=3):
+    """Return the objects. Raises CommandError if Helm refuses."""
+    return _template(CHART, values, flags, major)
+
+
+def notes(values=None, *flags):
+    """Helm 3 prints notes only for a real install, so they are rendered as an object's field."""
+    with tempfile.TemporaryDirectory() as folder:
+        chart = Path(shutil.copytree(CHART, f"{folder}/chart"))
+        text = (chart / "templates/NOTES.txt").read_text()
+        (chart / "templates/notes.yaml").write_text(
+            f'{{{{ define "notes" }}}}{text}{{{{ end }}}}\n'
+            'kind: Notes\ntext: {{ include "notes" . | toJson }}\n'
+        )
+        return find(_template(chart, values, flags, 3), "Notes")["text"]
+
+
+def find(objects, kind, suffix=""):
+    [found] = (
+        it
+        for it in objects
+        if it["kind"] == kind and it.get("metadata", {}).get("name", "").endswith(suffix)
+    )
+    return found
+
+
+def pod_of(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def env_of(workload):
+    """A variable that comes from a field has that field's path as its value."""
+    entries = pod_of(workload)["containers"][0]["env"]
+    env = {
+        it["name"]: it.get("value") or it["valueFrom"]["fieldRef"]["fieldPath"] for it in entries
+    }
+    assert len(env) == len(entries), "a variable is set twice"
+    return env
+
+
+def _template(chart, values, flags, major):
+    argv = [conda.helm(major), "template", "release", chart, "-n=gpu", *flags, "--values=-"]
+    env = {"PATH": os.environ["PATH"], "KUBECONFIG": os.devnull}
+    output = run(argv, name="helm", env=env, input=json.dumps(values or {})).stdout
+    return [it for it in yaml.load_all(output, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if it]

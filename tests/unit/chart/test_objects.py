@@ -1,0 +1,181 @@
+import os
+
+import pytest
+import yaml
+
+from controller.settings import read_settings as controller_settings
+from dra_driver import __version__, names
+from dra_driver.models.gpu_node import GpuNodeStatus
+from dra_driver.removal import marks
+from kubelet_plugin.settings import read_settings as plugin_settings
+from tests.rig.cluster.processes import CommandError
+from tests.rig.fetch.cache import CHECKOUT
+from tests.unit.chart.rendering import CHART, env_of, find, pod_of, render
+
+
+@pytest.fixture(scope="module")
+def defaults():
+    return render()
+
+
+def shape(schema, definitions):
+    """What a JSON schema says of types, fields and required fields, with null left out."""
+    if "anyOf" in schema:
+        [schema] = (it for it in schema["anyOf"] if it.get("type") != "null")
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]]
+    if schema["type"] == "array":
+        return [shape(schema["items"], definitions)]
+    if schema["type"] != "object":
+        return schema["type"]
+    if extra := schema.get("additionalProperties"):
+        return {"*": shape(extra, definitions)}
+    required = schema.get("required", ())
+    fields = schema["properties"].items()
+    return {name: (name in required, shape(it, definitions)) for name, it in fields}
+
+
+def test_the_crd_has_exactly_the_fields_of_the_model(defaults):
+    [version] = find(defaults, "CustomResourceDefinition")["spec"]["versions"]
+    model = GpuNodeStatus.model_json_schema(by_alias=True)
+
+    status = version["schema"]["openAPIV3Schema"]["properties"]["status"]
+
+    assert shape(status, {}) == shape(model, model["$defs"])
+
+
+def test_with_no_cluster_helm_3_and_4_render_the_same_objects_for_v1(defaults):
+    assert find(defaults, "DeviceClass", "gpu.nvidia.com")["apiVersion"] == "resource.k8s.io/v1"
+    assert render(major=4) == defaults
+
+
+@pytest.mark.parametrize(
+    ("served", "value", "chosen"),
+    [
+        (["v1beta1"], "", "v1beta1"),
+        (["v1beta1", "v1beta2"], "", "v1beta2"),
+        (["v1beta1", "v1"], "", "v1"),
+        (["v1"], "resource.k8s.io/v1beta1", "v1beta1"),
+    ],
+)
+def test_device_classes_are_of_the_newest_served_version(served, value, chosen):
+    flags = [f"--api-versions=resource.k8s.io/{it}/DeviceClass" for it in served]
+
+    gpus = find(render({"resourceApiVersion": value}, *flags), "DeviceClass", "gpu.nvidia.com")
+
+    assert gpus["apiVersion"] == f"resource.k8s.io/{chosen}"
+    assert ("extendedResourceName" in gpus["spec"]) == (chosen == "v1")
+
+
+def test_a_cluster_without_dra_is_told_so():
+    with pytest.raises(CommandError, match="does not serve the DRA API"):
+        render({}, "--api-versions=apps/v1/Deployment")
+
+
+def test_every_pod_runs_the_image_of_this_version(defaults):
+    workloads = [it for it in defaults if it["kind"] in ("DaemonSet", "Deployment", "Job")]
+
+    images = {pod_of(it)["containers"][0]["image"] for it in workloads}
+
+    assert images == {env_of(find(defaults, "DaemonSet"))["IMAGE_NAME"]}
+    assert images == {f"gpu-dra-driver:{__version__}"}
+
+
+def test_cleanup_can_find_every_object(defaults):
+    assert {it["metadata"]["labels"][marks.PART_OF_LABEL] for it in defaults} == {marks.PART_OF}
+
+
+def test_the_controller_finds_the_plugins_pods_whatever_their_selector():
+    plugin = find(render({"selectorLabelsOverride": {"team": "ml"}}), "DaemonSet")
+
+    selector = plugin["spec"]["selector"]["matchLabels"]
+
+    assert selector == {"team": "ml", names.COMPONENT_LABEL: names.PLUGIN_COMPONENT}
+    assert selector.items() <= plugin["spec"]["template"]["metadata"]["labels"].items()
+
+
+def test_values_reach_the_settings_of_both_services(monkeypatch):
+    objects = render(
+        {
+            "nvidiaDriverRoot": "/opt/nvidia",
+            "cdiRoot": "/var/cdi/dynamic/",
+            "allowDevicePlugin": "true",
+            "imagePullSecrets": [{"name": "a"}, {"name": "b"}],
+            "featureGates": {"MPSSupport": "false", "DynamicMIG": False},
+            "mps": {"shmSize": 2**33},
+            "health": {"ignoredXids": [48, "63"], "fatalXids": [109], "holdDownSeconds": 0},
+            "controller": {"withdrawAfter": "2m"},
+            "kubeletPlugin": {
+                "containers": {"gpus": {"env": [{"name": "LOG_VERBOSITY", "value": "7"}]}}
+            },
+        }
+    )
+
+    monkeypatch.setattr(os, "environ", env_of(find(objects, "Deployment")))
+    assert controller_settings([]).withdraw_after_seconds == 120
+    monkeypatch.setattr(os, "environ", env_of(find(objects, "DaemonSet")))
+    plugin = plugin_settings([])
+
+    assert str(plugin.driver.configured) == "/opt/nvidia"
+    assert (plugin.allow_device_plugin, plugin.log_verbosity) == (True, 7)
+    assert plugin.daemon_pod.pull_secrets == ("a", "b")
+    assert (plugin.rules.mps, plugin.rules.time_slicing, plugin.rules.shm_mib) == (
+        False,
+        True,
+        8192,
+    )
+    assert (plugin.health.ignored_xids, plugin.health.fatal_xids) == ({48, 63}, {109})
+    assert plugin.health.hold_down_seconds == 0
+    mounts = pod_of(find(objects, "DaemonSet"))["containers"][0]["volumeMounts"]
+    assert {str(plugin.cdi_root), str(plugin.plugin_folder)} <= {it["mountPath"] for it in mounts}
+
+
+def test_the_driver_root_is_searched_for_by_default(defaults):
+    assert "NVIDIA_DRIVER_ROOT" not in env_of(find(defaults, "DaemonSet"))
+
+
+def test_only_the_plugin_is_privileged(defaults):
+    for workload in (it for it in defaults if it["kind"] in ("Deployment", "Job")):
+        pod = pod_of(workload)
+        assert pod["securityContext"]["runAsNonRoot"]
+        assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+        assert not {"hostPID", "volumes"} & pod.keys()
+
+
+def test_the_plugin_cannot_write_slices_or_claims(defaults):
+    rules = [
+        rule
+        for kind in ("ClusterRole", "Role")
+        for rule in find(defaults, kind, "kubelet-plugin")["rules"]
+        if {"resource.k8s.io", "*"} & {*rule["apiGroups"]}
+    ]
+
+    assert {verb for rule in rules for verb in rule["verbs"]} <= {"get", "list", "watch"}
+
+
+def test_parts_can_be_switched_on_and_off_with_strings():
+    off = {"enabled": "false"}
+    plugin = {"networkPolicy": {"enabled": "true"}, "containers": {"gpus": {"healthcheckPort": -1}}}
+
+    objects = render(
+        {
+            "resourceQuota": off,
+            "uninstallHooks": off,
+            "serviceAccount": {"create": "false", "name": "mine"},
+            "kubeletPlugin": plugin,
+        }
+    )
+
+    assert not {"ResourceQuota", "Job", "ServiceAccount"} & {it["kind"] for it in objects}
+    assert find(objects, "NetworkPolicy")["metadata"]["name"].endswith("kubelet-plugin")
+    pod = pod_of(find(objects, "DaemonSet"))
+    assert pod["serviceAccountName"] == "mine"
+    assert "livenessProbe" not in pod["containers"][0]
+
+
+def test_the_manual_lists_every_value_and_variable(defaults):
+    manual = (CHECKOUT / "docs/configuration.md").read_text()
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    variables = {*env_of(find(defaults, "DaemonSet")), *env_of(find(defaults, "Deployment"))}
+
+    assert [name for name in (*values, *variables) if f"`{name}" not in manual] == []

@@ -1,0 +1,48 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from controller.running.work_queue import WorkQueue
+
+
+def queue_of(*names):
+    queue = WorkQueue()
+    for name in names:
+        queue.add(name)
+    return queue
+
+
+def test_a_name_waits_once_and_keeps_its_place():
+    queue = queue_of("a", "b", "a", "c")
+
+    assert [queue.take() for _ in range(3)] == ["a", "b", "c"]
+
+
+def test_a_name_that_is_being_worked_on_comes_again_only_when_done():
+    queue = queue_of("a")
+    queue.take()
+
+    queue.add("a")
+    queue.add("b")
+
+    assert queue.take() == "b"
+    queue.done("a")
+    assert queue.take() == "a"
+
+
+def test_the_earliest_of_two_delays_counts():
+    queue = WorkQueue()
+    queue.add_later("late", 3600)
+    queue.add_later("a", 3600)
+
+    queue.add_later("a", 0.01)
+
+    assert queue.take() == "a"
+
+
+def test_closing_wakes_every_worker():
+    queue = WorkQueue()
+    with ThreadPoolExecutor(2) as workers:
+        taken = [workers.submit(queue.take) for _ in range(2)]
+
+        queue.close()
+
+    assert [it.result() for it in taken] == [None, None]

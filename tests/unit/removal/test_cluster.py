@@ -1,0 +1,81 @@
+import pytest
+
+from dra_driver.kube import errors
+from dra_driver.names import CLAIM_UID_LABEL, NODE_LABEL
+from dra_driver.removal.claims import gpus_in_use
+from dra_driver.removal.cluster import ClusterSurvey
+
+
+class Lists:
+    """A client whose lists are fixed. An error in place of a list is raised."""
+
+    def __init__(self, **lists):
+        self._lists = lists
+
+    def request(self, *_, **__):
+        return {"versions": [{"version": "v1beta1"}]}
+
+    def list(self, resource, *_, **__):
+        if isinstance(items := self._lists.get(resource.plural, []), Exception):
+            raise items
+        return items
+
+    def delete(self, *_, **__):
+        raise AssertionError("a survey only reads")
+
+
+def claim(name, driver="gpu.nvidia.com", pods=("pod",)):
+    result = {"request": "gpu", "driver": driver, "pool": "node-a", "device": "gpu-0"}
+    status = {
+        "allocation": {"devices": {"results": [result]}},
+        "reservedFor": [{"resource": "pods", "name": pod} for pod in pods],
+    }
+    return {"metadata": {"name": name, "namespace": "team", "uid": name}, "status": status}
+
+
+def daemon(name, node, claim_uid=None):
+    labels = {NODE_LABEL: node} | ({CLAIM_UID_LABEL: claim_uid} if claim_uid else {})
+    return {"metadata": {"name": name, "uid": name, "labels": labels}}
+
+
+def test_only_allocated_claims_of_this_driver_are_in_the_way():
+    pending = claim("pending") | {"status": {}}
+    claims = [claim("two", pods=["a", "b"]), claim("idle", pods=[]), claim("nic", "net"), pending]
+
+    held = ClusterSurvey(Lists(resourceclaims=claims)).held_claims()
+
+    assert list(map(str, held)) == [
+        "pod team/a, pod team/b (claim team/two on node-a)",
+        "no pod (claim team/idle on node-a)",
+    ]
+
+
+def test_the_event_of_a_busy_cluster_still_ends_in_its_remedy():
+    claims = [claim(f"c{n}", pods=["p" * 200] * 256) for n in range(100)]
+
+    problem = gpus_in_use(ClusterSurvey(Lists(resourceclaims=claims)).held_claims())
+
+    assert "and 95 more" in problem.message
+    assert len(f"{problem.message}; {problem.remedy}") <= 1024
+
+
+def test_a_daemon_is_kept_while_a_claim_may_need_it():
+    daemons = [
+        daemon("used", "node-a", "held"),
+        daemon("stale", "node-a", "gone"),
+        daemon("shared-here", "node-a"),
+        daemon("shared-elsewhere", "node-b"),
+    ]
+
+    found = ClusterSurvey(Lists(deployments=daemons, resourceclaims=[claim("held")]))
+
+    kept = {it.name for it in found.made_at_run_time() if it.kept_because}
+    assert kept == {"deployments/used", "deployments/shared-here"}
+
+
+@pytest.mark.parametrize("error", [errors.NotServed("404", 404), errors.ApiError("no", 403)])
+def test_claims_that_cannot_be_listed_are_not_taken_to_be_none(error):
+    survey = ClusterSurvey(Lists(deployments=[daemon("d", "node-a", "c")], resourceclaims=error))
+
+    with pytest.raises(type(error)):
+        survey.made_at_run_time()

@@ -1,0 +1,273 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from dra_driver.cli.main import app
+from dra_driver.documents.reader import read_bytes
+from dra_driver.validation.report import check_documents
+from tests.rig import verdicts
+
+INPUTS = Path(__file__).parents[2] / "inputs"
+SAMPLE = (INPUTS / "mps-claim-v1beta1.yaml").read_text()
+ATTRIBUTES = "device.attributes['gpu.nvidia.com']"
+SAME_GPU = {"matchAttribute": "gpu.nvidia.com/parentUUID"}
+OWN_SHM = {"volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}]}
+
+
+def run(*arguments, given=None):
+    result = CliRunner().invoke(app, ["validate", *map(str, arguments)], input=given)
+    return result.exit_code, result.stdout.splitlines()
+
+
+def remarks(*objects):
+    text = "\n---\n".join(each if isinstance(each, str) else json.dumps(each) for each in objects)
+    report = check_documents(list(read_bytes(text.encode(), "a.yaml")))
+    return [f"{r.level}: {r.field.rpartition('.')[2]} {r.text}" for r in report.remarks]
+
+
+def resource(kind, name, spec):
+    head = {"apiVersion": "resource.k8s.io/v1", "kind": kind}
+    return head | {"metadata": {"name": name}, "spec": spec}
+
+
+def claim(*configs, constraints=(), name="gpu", **fields):
+    request = {"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com", **fields}}
+    devices = {"requests": [request], "config": configs, "constraints": constraints}
+    return resource("ResourceClaimTemplate", name, {"spec": {"devices": devices}})
+
+
+def mps(kind="GpuConfig", driver="gpu.nvidia.com", **fields):
+    sharing = {"strategy": "MPS", "mpsConfig": fields}
+    parameters = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, "sharing": sharing}
+    return {"opaque": {"driver": driver, "parameters": parameters}}
+
+
+def selecting(expression):
+    return [{"cel": {"expression": expression}}]
+
+
+def share(**amounts):
+    return {"requests": amounts}
+
+
+def pod(*templates, claims=None, key="resourceClaimTemplateName", **container):
+    uses = [{"name": name} for name in templates] if claims is None else claims
+    spec = {
+        "resourceClaims": [{"name": name, key: name} for name in templates],
+        "containers": [{"name": "main", "resources": {"claims": uses}, **container}],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "spec": spec}
+
+
+PARTS = selecting(f"{ATTRIBUTES}.sharingStrategy == 'MPS'")
+
+
+def test_a_typo_is_named_by_file_line_and_field_with_its_likely_spelling(tmp_path):
+    path = tmp_path / "claim.yaml"
+    path.write_text(SAMPLE.replace("ThreadPercentage", "ThreadPercent"))
+
+    status, lines = run(path)
+
+    assert status == 1
+    assert lines[0].startswith(
+        f"{path}:22: error: spec.spec.devices.config[0].opaque.parameters.sharing.mpsConfig."
+        "defaultActiveThreadPercent (set to 50) is no field "
+        "(did you mean defaultActiveThreadPercentage?)"
+    )
+    assert lines[1:] == ["2 objects checked, 0 skipped: 1 error, 0 warnings"]
+
+
+def test_a_warning_alone_does_not_fail():
+    status, lines = run("-", given=SAMPLE.replace("10Gi", "10M"))
+
+    assert status == 0
+    assert lines[0].startswith("<stdin>:23: warning: ")
+    assert lines[0].endswith(
+        "is 10M, which is 9 MiB: too little for CUDA to start (did you mean 10Gi?)"
+    )
+
+
+def test_a_file_saved_by_windows_gets_the_same_report():
+    text = SAMPLE.replace("strategy: MPS", "strategy: mps")
+
+    saved = (text + "---\n---\n").replace("\n", "\r\n").encode("utf-16")
+
+    assert run("-", given=saved) == run("-", given=text)
+    assert "did you mean MPS?" in run("-", given=saved)[1][0]
+
+
+def test_one_broken_file_hides_neither_its_earlier_documents_nor_other_files(tmp_path):
+    status, lines = run(tmp_path / "none", "-", given=SAMPLE.replace(": 50", ": 500") + "---\n\ta")
+
+    assert status == 1
+    assert lines[-1] == "2 objects checked, 0 skipped: 3 errors, 0 warnings"
+
+
+def test_other_kinds_and_other_drivers_are_skipped():
+    foreign = {"opaque": {"driver": "compute-domain.nvidia.com", "parameters": {"kind": "Any"}}}
+    objects = [
+        claim(foreign, deviceClassName="nic.example.com", count=2, capacity=share(memory="1M")),
+        {"apiVersion": "example.com/v1", "kind": "ResourceClaim", "spec": 1},
+        {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice"},
+        {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [OWN_SHM]}},
+    ]
+
+    assert run("-", given=json.dumps({"kind": "List", "items": objects})) == (
+        0,
+        ["1 object checked, 3 skipped: 0 errors, 0 warnings"],
+    )
+
+
+@pytest.mark.parametrize("version", ["v1", "v1beta2", "v1beta1"])
+def test_verdicts_are_those_of_the_api_server(version):
+    """tests/cluster/test_validate.py holds the table to the real server."""
+    for text, taken in verdicts.cases(version):
+        errors = [remark for remark in remarks(text) if remark.startswith("error")]
+        assert (not errors) == taken, (text, errors)
+
+
+MISTAKES = {
+    'error: kind is "ResourceClaimTempalte"': [claim() | {"kind": "ResourceClaimTempalte"}],
+    "error: apiVersion is": [claim() | {"apiVersion": "resources.k8s.io/v1"}],
+    "error: deviceClassName is no field; after v1beta1": [SAMPLE.replace("o/v1beta1", "o/v1")],
+    "error: exactly is no field; in v1beta1": [claim() | {"apiVersion": "resource.k8s.io/v1beta1"}],
+    "error: selector is no field (did you mean selectors?)": [claim(selector=[])],
+    "no request of the claim (did you mean gpu?)": [claim(mps() | {"requests": ["gpus"]})],
+    "(did you mean ==?)": [claim(selectors=selecting("device.driver = 'a'"))],
+    "error: kind is MigDeviceConfig, but must be GpuConfig": [
+        claim(mps("MigDeviceConfig") | {"requests": ["gpu"]})
+    ],
+    "error: sharing is set, but request gpu has adminAccess": [claim(mps(), adminAccess=True)],
+    "error: 1 is for no device": [claim(mps(defaultPerDevicePinnedMemoryLimit={1: "1Gi"}))],
+    'error: multiUser is "yes"': [resource("DeviceClass", "a", {"config": [mps(multiUser="yes")]})],
+    "error: defaultPinnedDeviceMemoryLimit is 10, but": [
+        claim(mps(defaultPinnedDeviceMemoryLimit=10))
+    ],
+    'error: name is "gpus", which is not among': [pod("gpu", claims=[{"name": "gpus"}])],
+    "(did you mean resourceClaimTemplateName?)": [pod("gpu", key="resourceClaimTemplate")],
+    "warning: kind is GpuConfig, which fits no request": [
+        claim(mps(), deviceClassName="mig.nvidia.com")
+    ],
+    "warning: config[0] has no effect": [claim(mps(multiUser=True), mps())],
+    'warning: driver is "gpu.nvida.com"': [claim(mps(driver="gpu.nvida.com"))],
+    'warning: deviceClassName is "gpu.nvida.com"': [claim(deviceClassName="gpu.nvida.com")],
+    "warning: defaultActiveThreadPercentage is 0": [claim(mps(defaultActiveThreadPercentage=0))],
+    "warning: strategy is set twice": [
+        SAMPLE.replace("MPS\n", "MPS\n" + " " * 16 + "strategy: MPS\n")
+    ],
+    "warning: memory is 10240, which is under 1 MiB": [claim(capacity=share(memory=10240))],
+    "warning: compute is 0.25": [claim(capacity=share(compute=0.25))],
+    "warning: compute is 150": [claim(capacity=share(compute=150))],
+    "(did you mean memory?)": [claim(capacity=share(memroy="1Gi"))],
+    "above the 4Gi asked for": [
+        claim(mps(defaultPinnedDeviceMemoryLimit="8Gi"), capacity=share(memory="4Gi"))
+    ],
+    "warning: shmSize would change the device": [claim(mps(shmSize="1Gi"), selectors=PARTS)],
+    "warning: count is 33": [claim(count=33)],
+    "warning: count asks for several parts": [claim(count=2, selectors=PARTS)],
+    "several parts, which may lie": [claim(count=2, deviceClassName="shared.gpu.nvidia.com")],
+    "on different GPUs, which MPS refuses": [
+        resource("DeviceClass", "small", {"selectors": PARTS}),
+        claim(count=2, deviceClassName="small"),
+    ],
+    "on different GPUs; add the constraint": [
+        {"sharingPolicies": [{"deviceClassName": "dev", "strategy": "TimeSlicing"}]},
+        claim(count=2, deviceClassName="dev"),
+    ],
+    "(did you mean gpu.nvidia.com/parentUUID?)": [
+        claim(constraints=[{"matchAttribute": "gpu.nvidia.com/parentUuid"}])
+    ],
+    "(did you mean productName?)": [claim(selectors=selecting(f"{ATTRIBUTES}.product == 'a'"))],
+    "it is under device.capacity": [claim(selectors=selecting(f"{ATTRIBUTES}.memory > 1"))],
+    "(did you mean MPS?)": [claim(selectors=selecting(f"{ATTRIBUTES}.sharingStrategy == 'mps'"))],
+    "but it is a version": [claim(selectors=selecting(f"{ATTRIBUTES}.driverVersion >= '550'"))],
+    "set the size with sharing.mpsConfig.shmSize": [claim(mps()), pod("gpu", **OWN_SHM)],
+    "set the size with the policy's shmSize": [
+        claim(capacity=share(compute=25)),
+        {"kind": "CronJob", "spec": {"jobTemplate": {"spec": {"template": pod("gpu", **OWN_SHM)}}}},
+    ],
+    "warning: claims names the shares a/gpu and b/gpu": [
+        claim(name="a", selectors=PARTS),
+        claim(name="b", selectors=PARTS),
+        pod("a", "b"),
+    ],
+    "can reach only one daemon": [claim(mps(), name="a"), claim(mps(), name="b"), pod("a", "b")],
+    "is in no container's resources.claims": [claim(), pod("gpu", claims=[])],
+    'warning: request is "gpus"': [
+        claim(),
+        pod("gpu", claims=[{"name": "gpu", "request": "gpus"}]),
+    ],
+    "names a ResourceClaimTemplate (did you": [claim(), pod("gpu", key="resourceClaimName")],
+    "(did you mean one-gpu?)": [claim(name="one-gpu"), pod("one-gpus")],
+}
+MEANT = {
+    "two whole GPUs": [claim(mps(defaultPerDevicePinnedMemoryLimit={1: "512Mi"}), count=2)],
+    "insists on whole GPUs": [
+        claim(count=2, selectors=selecting(f"{ATTRIBUTES}.sharingStrategy == 'None'"))
+    ],
+    "parts of one GPU": [claim(count=2, selectors=PARTS, constraints=[SAME_GPU])],
+    "parts of different GPUs": [
+        claim(
+            count=2,
+            selectors=selecting(f"{ATTRIBUTES}.sharingStrategy == 'TimeSlicing'"),
+            constraints=[{"distinctAttribute": "gpu.nvidia.com/parentUUID"}],
+        )
+    ],
+    "a lowered share": [
+        claim(mps(defaultPinnedDeviceMemoryLimit="2G"), capacity=share(memory="4Gi", compute=1))
+    ],
+    "own shm with no MPS": [claim(), pod("gpu", **OWN_SHM)],
+    "a claim that is in the cluster": [pod("elsewhere", **OWN_SHM)],
+    "a class that is in the cluster": [claim(deviceClassName="a100.gpu.nvidia.com", count=2)],
+}
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_one_mistake_gets_one_remark(words):
+    (remark,) = remarks(*MISTAKES[words])
+
+    assert words in remark
+
+
+@pytest.mark.parametrize("name", MEANT)
+def test_what_is_meant_gets_no_remark(name):
+    assert remarks(*MEANT[name]) == []
+
+
+def places(value):
+    keys = (
+        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+    )
+    return [place for key in keys for place in ((value, key), *places(value[key]))]
+
+
+def test_no_value_in_any_place_crashes_the_checks_or_is_put_on_a_line_outside_the_file():
+    config = mps(defaultPerDevicePinnedMemoryLimit={"0": "1Gi"}) | {"requests": ["gpu"]}
+    fields = {"selectors": PARTS, "capacity": share(compute=5), "tolerations": [{"key": "a"}]}
+    objects = json.loads(
+        json.dumps([claim(config, constraints=[SAME_GPU], **fields), pod("gpu", **OWN_SHM)])
+    )
+    objects += [next(yaml.safe_load_all(SAMPLE))]
+
+    for holder, key in places(objects):
+        original = holder[key]
+        for holder[key] in (None, 7, "x", [{}], {"a": []}):
+            documents = list(read_bytes(json.dumps(objects).encode(), "a.json"))
+            assert {remark.line for remark in check_documents(documents).remarks} <= {1}
+        holder[key] = original
+
+
+TOKENS = [*"()[]{}.,:?!-<'\\1", "==", "&&", " in ", "device", ".attributes", ".capacity", "'a'"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.sampled_from([*TOKENS, ".all(", "has(", "quantity(", "true"]), max_size=8))
+def test_any_expression_gets_at_most_one_error(tokens):
+    found = remarks(claim(selectors=selecting("".join(tokens))))
+
+    assert sum(remark.startswith("error") for remark in found) <= 1
