@@ -67,7 +67,10 @@ def test_a_later_releases_field_is_read_and_its_newer_format_is_refused(bench):
 
     bench.start()
 
-    for error in (bench.prepare(bench.allocate(Holding(KINDS["plain"], 1))), bench.unprepare(newer)):
+    for error in (
+        bench.prepare(bench.allocate(Holding(KINDS["plain"], 1))),
+        bench.unprepare(newer),
+    ):
         assert error.startswith("StateTooNew")
         assert "format version 2, and this release reads 1" in error
     wait_for(lambda: bench.node.status().get("reason") == "StateTooNew", "the GpuNode to say so")

@@ -138,7 +138,9 @@ class Bench:
     # Claims
 
     def create_claim(self, name=None):
-        return self.api.create(manifests.claim(name or f"claim-{next(_numbers):06}"), self.namespace)
+        return self.api.create(
+            manifests.claim(name or f"claim-{next(_numbers):06}"), self.namespace
+        )
 
     def allocate(self, holding, name=None):
         """Make a claim, as the scheduler would leave it."""

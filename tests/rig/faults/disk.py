@@ -5,7 +5,6 @@ import errno
 import itertools
 
 
-
 class Disk:
     def __init__(self, folder):
         self._ballast = folder / "ballast"
@@ -38,7 +37,7 @@ def _no_space_is_fine():
 
 @contextlib.contextmanager
 def small_disk(bench, folder):
-    """Restarts the plugin with an empty tmpfs at `folder`, and again without it."""
+    """Restarts the plugin with an empty tmpfs at `folder`, and ends with a reboot, which drops it."""
     machine = bench.node.machine
     bench.kill()
     machine.mount_tmpfs(machine.on_disk(folder), "size=1m,nr_inodes=200")
@@ -46,6 +45,4 @@ def small_disk(bench, folder):
         bench.start()
         yield Disk(machine.path(folder))
     finally:
-        bench.kill()
-        machine.unmount(machine.on_disk(folder))
-        bench.start()
+        bench.reboot()

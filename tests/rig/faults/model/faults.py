@@ -71,8 +71,8 @@ def step(what, *, changes=True):
 @cache
 def _watch_files():
     def hook(event, arguments):
-        if _active and (words := side_effect(event, arguments)):
-            if not (event == "os.mkdir" and os.path.isdir(arguments[0])):
-                step("disk" if words.startswith(_NEEDS_SPACE) else "file")
+        words = _active and side_effect(event, arguments)
+        if words and not (event == "os.mkdir" and os.path.isdir(arguments[0])):
+            step("disk" if words.startswith(_NEEDS_SPACE) else "file")
 
     sys.addaudithook(hook)

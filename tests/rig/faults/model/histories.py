@@ -78,10 +78,10 @@ class NodeHistory(RuleBasedStateMachine):
     def a_retry_succeeds(self, pick):
         pod = _pick(self._staying(), pick)
         others = [c.holding for uid, c in self.node.containers.items() if uid != pod.ref.uid]
-        if pod.allocated and pod.holding.fits_beside(others):
-            if self._prepare(pod):  # The kubelet has a moment to release a force-deleted claim.
-                self.node.wait(_KUBELET_RETRY_SECONDS)
-                assert self._prepare(pod) is None
+        if pod.allocated and pod.holding.fits_beside(others) and self._prepare(pod):
+            # The kubelet has a moment to release a force-deleted claim.
+            self.node.wait(_KUBELET_RETRY_SECONDS)
+            assert self._prepare(pod) is None
 
     def _schedule(self, kind, gpu, fault, **identity):
         if holding := free_holding(kind, gpu, [p.holding for p in self.pods if p.allocated]):
@@ -203,7 +203,9 @@ class NodeHistory(RuleBasedStateMachine):
                 self.node.sweep()
                 self.node.wait(30)
             assert not self.node.leftovers(), f"left behind: {self.node.leftovers()}"
-            for mode, resting in zip(self.node.gpus.modes.values(), self.resting_modes, strict=True):
+            for mode, resting in zip(
+                self.node.gpus.modes.values(), self.resting_modes, strict=True
+            ):
                 assert mode in resting, f"left behind: compute mode {mode}"
 
 
