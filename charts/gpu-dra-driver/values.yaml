@@ -19,6 +19,15 @@ altProcDevices: ""
 # Offer GPUs even on a node where a device plugin offers them too. Each can then go out twice.
 allowDevicePlugin: false
 
+# Which devices are shared among claims, and how: see docs/sharing.md. The first match wins, and a
+# device with none is given out whole.
+#   - name: quarters
+#     nodeSelector: {pool: inference}
+#     devices: [0, 1]
+#     strategy: MPS
+#     replicas: 4
+sharingPolicies: []
+
 mps:
   # Size of an MPS claim's /dev/shm, and the most that a claim may ask for: a quantity, or a
   # percentage of the node's memory.
@@ -31,6 +40,7 @@ health:
   holdDownSeconds: 60
 
 # MPSSupport, TimeSlicingSettings and NVMLDeviceHealthCheck are on unless set to false.
+# DynamicMIG is off unless set to true.
 featureGates: {}
 logVerbosity: "4"
 
@@ -38,6 +48,15 @@ logVerbosity: "4"
 resourceApiVersion: ""
 # The extended resource that the DeviceClass gpu.nvidia.com answers to. Empty: none.
 extendedResourceName: nvidia.com/gpu
+
+deviceClasses:
+  # Set to false while NVIDIA's release owns gpu.nvidia.com and mig.nvidia.com. The classes of
+  # sharingPolicies are made in any case.
+  create: true
+
+takeover:
+  # Where NVIDIA's DRA driver runs, so that its MPS daemons can be removed with their claims.
+  namespace: ""
 
 nameOverride: ""
 fullnameOverride: ""
@@ -81,6 +100,10 @@ controller:
     - {key: CriticalAddonsOnly, operator: Exists}
   networkPolicy:
     enabled: false
+  metrics:
+    enabled: true
+    httpEndpoint: ":8080"
+    metricsPath: /metrics
   containers:
     controller:
       env: []
@@ -102,7 +125,7 @@ kubeletPlugin:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxUnavailable: 25%
+      maxUnavailable: 10%
   podAnnotations: {}
   podSecurityContext: {}
   nodeSelector: {}
@@ -129,6 +152,10 @@ kubeletPlugin:
               - {key: feature.node.kubernetes.io/cpu-model.vendor_id, operator: In, values: [NVIDIA]}
   networkPolicy:
     enabled: false
+  metrics:
+    enabled: true
+    gpuHttpEndpoint: ":8080"
+    metricsPath: /metrics
   containers:
     gpus:
       env: []

@@ -112,6 +112,22 @@ container's `env` replaces ours, since server-side apply refuses a name that is 
 {{- toYaml (concat $env ($container.env | default list)) }}
 {{- end }}
 
+{{/* Takes a service's `metrics`. NVIDIA's chart has had both names for the plugin's endpoint. */}}
+{{- define "gpu-dra.metricsEndpoint" -}}
+{{ if include "gpu-dra.on" .enabled }}{{ .httpEndpoint | default .gpuHttpEndpoint | default "" }}{{ end }}
+{{- end }}
+
+{{- define "gpu-dra.metricsPort" -}}
+{{ include "gpu-dra.metricsEndpoint" . | splitList ":" | last }}
+{{- end }}
+
+{{- define "gpu-dra.ports" -}}
+{{- with include "gpu-dra.metricsPort" . -}}
+ports:
+  - {name: metrics, containerPort: {{ int . }}}
+{{- end }}
+{{- end }}
+
 {{/* Takes a container's values. A starved node must not turn a slow answer into a restart. */}}
 {{- define "gpu-dra.probes" -}}
 {{- $port := int .healthcheckPort }}

@@ -4,15 +4,14 @@ install. One that only spells out NVIDIA's default gets a warning in the notes.
 */}}
 
 {{- define "gpu-dra.ownGates" -}}
-MPSSupport NVMLDeviceHealthCheck TimeSlicingSettings
+DynamicMIG MPSSupport NVMLDeviceHealthCheck TimeSlicingSettings
 {{- end }}
 
 {{/* Gates whose feature is missing here, with what to do instead. */}}
 {{- define "gpu-dra.missingGates" -}}
-ConsumableShares: share a GPU among the containers of one claim, with MPS or time-slicing
+ConsumableShares: set sharingPolicies
 DRAListTypeAttributes: numaNode is published as a single int
 DeviceMetadata: read a device's attributes from its ResourceSlice
-DynamicMIG: create the MIG devices beforehand, and they are published
 FabricManagerPartitioning: activate fabric partitions outside the driver
 HostManagedIMEXDaemon: run NVIDIA's chart beside this one, with resources.gpus.enabled=false
 NodeLocalFabricIPC: run NVIDIA's chart beside this one, with resources.gpus.enabled=false
@@ -40,7 +39,7 @@ PassthroughSupport: keep NVIDIA's driver on the nodes that pass GPUs to virtual 
 - webhook.enabled is not supported: remove it; a bad config is refused when its claim is prepared, with an Event on the pod
 {{- end }}
 {{- if not (has (toString (.Values.consumableShares | default "")) (list "" "disabled")) }}
-- consumableShares is not supported: remove it; share a GPU among the containers of one claim, with MPS or time-slicing
+- consumableShares is not supported: remove it, and set sharingPolicies
 {{- end }}
 {{- if .Values.namespace }}
 - namespace is not a value: use helm's --namespace, or namespaceOverride
@@ -73,10 +72,8 @@ PassthroughSupport: keep NVIDIA's driver on the nodes that pass GPUs to virtual 
 {{- if include "gpu-dra.off" (get $values "resources.gpus.enabled") }}
 - The dotted key resources.gpus.enabled is ignored, as in NVIDIA's chart: GPUs are served.
 {{- end }}
-{{- range list "controller" "kubeletPlugin" }}
-{{- if include "gpu-dra.on" (dig . "metrics" "enabled" false $values) }}
-- {{ . }}.metrics is ignored: this driver serves no metrics.
-{{- end }}
+{{- if .Values.controller.metrics.profilePath }}
+- controller.metrics.profilePath is ignored: this driver serves no profiles.
 {{- end }}
 {{- if include "gpu-dra.off" (dig "controller" "leaderElection" "enabled" true $values) }}
 - controller.leaderElection.enabled is ignored: controllers always hold a Lease.

@@ -1,12 +1,13 @@
 {{/*
 A ClusterRole and a Role, each bound to one account. Takes a dict of root, name, account,
-clusterRules and namespaceRules (both as YAML), and optional annotations.
+namespaceRules (as YAML), and optionally clusterRules, annotations and the Role's namespace.
 */}}
 {{- define "gpu-dra.rbac" -}}
 {{- $namespace := include "gpu-dra.namespace" .root }}
 {{- range $kind, $rules := dict "ClusterRole" .clusterRules "Role" .namespaceRules }}
+{{- if $rules }}
 {{- $metadata := dict "name" $.name "labels" (include "gpu-dra.labels" $.root | fromYaml) }}
-{{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" $namespace }}{{ end }}
+{{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" ($.namespace | default $namespace) }}{{ end }}
 {{- with $.annotations }}{{ $_ := set $metadata "annotations" . }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -25,5 +26,6 @@ subjects:
   - kind: ServiceAccount
     name: {{ $.account }}
     namespace: {{ $namespace }}
+{{- end }}
 {{- end }}
 {{- end }}

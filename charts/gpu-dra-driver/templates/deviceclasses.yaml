@@ -1,4 +1,5 @@
 {{- $apiVersion := include "gpu-dra.resourceApiVersion" . }}
+{{- if include "gpu-dra.on" .Values.deviceClasses.create }}
 {{- range $type := list "gpu" "mig" }}
 ---
 apiVersion: {{ $apiVersion }}
@@ -13,4 +14,25 @@ spec:
   {{- if and (eq $type "gpu") (eq $apiVersion "resource.k8s.io/v1") $.Values.extendedResourceName }}
   extendedResourceName: {{ $.Values.extendedResourceName }}
   {{- end }}
+{{- end }}
+{{- end }}
+{{- $names := list }}
+{{- range .Values.sharingPolicies }}
+{{- $names = append $names .deviceClassName }}
+{{- end }}
+{{- range compact $names | uniq }}
+---
+apiVersion: {{ $apiVersion }}
+kind: DeviceClass
+metadata:
+  name: {{ quote . }}
+  labels: {{- include "gpu-dra.labels" $ | nindent 4 }}
+spec:
+  selectors:
+    - cel:
+        # To read an attribute that a device lacks is an error, which stops the whole allocation.
+        expression: >-
+          device.driver == 'gpu.nvidia.com' &&
+          has(device.attributes['gpu.nvidia.com'].deviceClassName) &&
+          device.attributes['gpu.nvidia.com'].deviceClassName == '{{ . }}'
 {{- end }}

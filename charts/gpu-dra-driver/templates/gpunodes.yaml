@@ -17,6 +17,7 @@ spec:
         - {name: GPUs, type: integer, jsonPath: .status.gpuCount}
         - {name: Driver, type: string, jsonPath: .status.inventory.driverVersion}
         - {name: Reason, type: string, jsonPath: .status.reason}
+        - {name: Notice, type: string, jsonPath: ".status.notices[0].reason"}
         - {name: Root, type: string, jsonPath: .status.driverRoot, priority: 1}
         - {name: Remedy, type: string, jsonPath: ".status.problems[0].remedy", priority: 1}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
@@ -33,7 +34,7 @@ spec:
                 problems:
                   description: What is wrong on the node, and how to fix it.
                   type: array
-                  items:
+                  items: &problem
                     type: object
                     required: [reason, message, remedy]
                     properties:
@@ -45,55 +46,9 @@ spec:
                 inventory:
                   description: The GPUs as NVML reports them. What could not be read is left out.
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                   properties:
                     driverVersion: {type: string}
-                    cudaDriverVersion: {type: string}
-                    gpus:
-                      type: array
-                      items:
-                        type: object
-                        required: [uuid, index]
-                        properties:
-                          uuid: {type: string}
-                          index: {type: integer}
-                          minor: {type: integer}
-                          productName: {type: string}
-                          brand: {type: string}
-                          architecture: {type: string}
-                          cudaComputeCapability: {type: string}
-                          memoryBytes: {type: integer}
-                          pciBusId: {type: string}
-                          pcieRoot: {type: string}
-                          numaNode: {type: integer}
-                          addressingMode: {type: string}
-                          migEnabled: {type: boolean}
-                          migDevices:
-                            type: array
-                            items:
-                              type: object
-                              required:
-                                - uuid
-                                - profile
-                                - profileId
-                                - placementStart
-                                - placementSize
-                                - gpuInstanceId
-                                - computeInstanceId
-                              properties:
-                                uuid: {type: string}
-                                profile: {type: string}
-                                profileId: {type: integer}
-                                placementStart: {type: integer}
-                                placementSize: {type: integer}
-                                gpuInstanceId: {type: integer}
-                                computeInstanceId: {type: integer}
-                                memoryBytes: {type: integer}
-                                multiprocessors: {type: integer}
-                                copyEngines: {type: integer}
-                                decoders: {type: integer}
-                                encoders: {type: integer}
-                                jpegEngines: {type: integer}
-                                ofaEngines: {type: integer}
                 faults:
                   description: Why a GPU with all its MIG devices, or one MIG device, takes no new claims.
                   type: array
@@ -112,3 +67,25 @@ spec:
                   properties:
                     name: {type: string}
                     uid: {type: string}
+                sharing:
+                  description: The policy in force for each shared device. The controller writes it.
+                  type: array
+                  items:
+                    type: object
+                    required: [device, policy, shape]
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      device: {type: string}
+                      policy: {type: string}
+                      shape:
+                        type: object
+                        required: [strategy]
+                        properties:
+                          strategy: {type: string}
+                          replicas: {type: integer}
+                      multiUser: {type: boolean}
+                      shmMib: {type: integer}
+                notices:
+                  description: What the controller could not do as the values ask.
+                  type: array
+                  items: *problem

@@ -12,6 +12,11 @@ spec:
   podSelector:
     matchLabels: {{- include "gpu-dra.selector" (list $ $component) | nindent 6 }}
   policyTypes: [Ingress, Egress]
+  {{- with include "gpu-dra.metricsPort" $values.metrics }}
+  ingress:
+    - ports:
+        - {protocol: TCP, port: {{ int . }}}
+  {{- end }}
   egress:
     - ports:
         - {protocol: TCP, port: 443}

@@ -53,15 +53,15 @@ def test_nvidias_defaults_install_and_the_notes_say_what_is_ignored():
     warnings = notes(NVIDIAS_DEFAULTS).partition("WARNINGS")[2]
 
     assert pod_of(plugin)["containers"][0]["image"].startswith("gpu-dra-driver:0")
-    assert "FEATURE_GATES" not in env_of(plugin)
-    for key in ("NVIDIA's image", "computeDomains", "kubeletPlugin.metrics", "NextYears"):
+    assert env_of(plugin)["FEATURE_GATES"] == "DynamicMIG=false"
+    assert env_of(plugin)["HTTP_ENDPOINT"] == ":8080"
+    for key in ("NVIDIA's image", "computeDomains", "NextYears"):
         assert key in warnings
     assert "DynamicMIG" not in warnings
 
 
 def test_asking_for_missing_features_fails_and_names_them_all_at_once():
     asked = {
-        "featureGates.DynamicMIG": "true",
         "featureGates.PassthroughSupport": "true",
         "webhook.enabled": "true",
         "consumableShares": "4",

@@ -5,7 +5,7 @@ import yaml
 
 from controller.settings import read_settings as controller_settings
 from dra_driver import __version__, names
-from dra_driver.models.gpu_node import GpuNodeStatus
+from dra_driver.models.gpu_node import ControllerStatus, GpuNodeStatus
 from dra_driver.removal import marks
 from kubelet_plugin.settings import read_settings as plugin_settings
 from tests.rig.cluster.processes import CommandError
@@ -37,11 +37,15 @@ def shape(schema, definitions):
 
 def test_the_crd_has_exactly_the_fields_of_the_model(defaults):
     [version] = find(defaults, "CustomResourceDefinition")["spec"]["versions"]
-    model = GpuNodeStatus.model_json_schema(by_alias=True)
+    models = [it.model_json_schema(by_alias=True) for it in (GpuNodeStatus, ControllerStatus)]
+    wanted = {key: it for model in models for key, it in shape(model, model["$defs"]).items()}
 
     status = version["schema"]["openAPIV3Schema"]["properties"]["status"]
 
-    assert shape(status, {}) == shape(model, model["$defs"])
+    assert status["properties"]["inventory"]["x-kubernetes-preserve-unknown-fields"]
+    assert shape(status, {}) == wanted | {
+        "inventory": (False, {"driverVersion": (False, "string")})
+    }
 
 
 def test_with_no_cluster_helm_3_and_4_render_the_same_objects_for_v1(defaults):
@@ -142,12 +146,13 @@ def test_only_the_plugin_is_privileged(defaults):
         assert not {"hostPID", "volumes"} & pod.keys()
 
 
-def test_the_plugin_cannot_write_slices_or_claims(defaults):
+def test_the_plugin_cannot_write_slices_or_the_spec_of_claims(defaults):
     rules = [
         rule
         for kind in ("ClusterRole", "Role")
         for rule in find(defaults, kind, "kubelet-plugin")["rules"]
         if {"resource.k8s.io", "*"} & {*rule["apiGroups"]}
+        and rule["resources"] not in (["resourceclaims/status"], ["resourceclaims/driver"])
     ]
 
     assert {verb for rule in rules for verb in rule["verbs"]} <= {"get", "list", "watch"}

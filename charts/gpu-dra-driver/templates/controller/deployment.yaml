@@ -6,6 +6,8 @@
   "LEADER_ELECTION_LEASE_DURATION" $values.leaderElection.leaseDuration
   "LEADER_ELECTION_RENEW_DEADLINE" $values.leaderElection.renewDeadline
   "LEADER_ELECTION_RETRY_PERIOD" $values.leaderElection.retryPeriod
+  "HTTP_ENDPOINT" (include "gpu-dra.metricsEndpoint" $values.metrics)
+  "METRICS_PATH" $values.metrics.metricsPath
 }}
 apiVersion: apps/v1
 kind: Deployment
@@ -46,4 +48,5 @@ spec:
           securityContext: {{- toYaml $container.securityContext | nindent 12 }}
           resources: {{- toYaml $container.resources | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "gpu-dra.ports" $values.metrics | nindent 10 }}
           {{- include "gpu-dra.probes" $container | nindent 10 }}

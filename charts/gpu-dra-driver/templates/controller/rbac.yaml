@@ -2,7 +2,7 @@
 - apiGroups: [resource.k8s.io]
   resources: [resourceslices]
   verbs: [list, watch, create, update, delete]
-# It marks a GpuNode as not ready once its plugin's pod is gone.
+# It writes each node's sharing and notices, and clears `ready` once the plugin's pod is gone.
 - apiGroups: [dra-driver.internal]
   resources: [gpunodes]
   verbs: [get, list, watch, patch]
@@ -12,15 +12,15 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
-# The check before an uninstall runs under this account.
+# A device keeps its shape while an allocation names it.
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
-  verbs: [list]
+  verbs: [get, list, watch]
 {{- end }}
 
 {{- define "gpu-dra.controller.namespaceRules" }}
 - apiGroups: [""]
-  resources: [pods]
+  resources: [pods, configmaps]
   verbs: [get, list, watch]
 # RBAC cannot limit a create by name.
 - apiGroups: [coordination.k8s.io]

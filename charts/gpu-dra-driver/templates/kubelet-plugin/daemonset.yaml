@@ -34,6 +34,9 @@
   "ADDITIONAL_XIDS_TO_IGNORE" (join "," .Values.health.ignoredXids)
   "ADDITIONAL_FATAL_XIDS" (join "," .Values.health.fatalXids)
   "HEALTH_HOLD_DOWN_SECONDS" .Values.health.holdDownSeconds
+  "HTTP_ENDPOINT" (include "gpu-dra.metricsEndpoint" $values.metrics)
+  "METRICS_PATH" $values.metrics.metricsPath
+  "TAKEOVER_NAMESPACE" .Values.takeover.namespace
 }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -71,6 +74,7 @@ spec:
           securityContext: {{- toYaml (merge (dict "privileged" true) $container.securityContext) | nindent 12 }}
           resources: {{- toYaml $container.resources | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "gpu-dra.ports" $values.metrics | nindent 10 }}
           {{- include "gpu-dra.probes" $container | nindent 10 }}
           volumeMounts:
             # Propagation shows a driver that is mounted after this pod started.

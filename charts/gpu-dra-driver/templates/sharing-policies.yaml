@@ -1,0 +1,75 @@
+{{- /* What the schema cannot say clearly is checked here. */}}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $policies := list }}
+{{- $seen := list }}
+{{- $mistakes := list }}
+{{- range $index, $given := .Values.sharingPolicies }}
+{{- $at := printf "sharingPolicies[%d] (%s)" $index .name }}
+{{- $policy := pick . "name" "strategy" }}
+
+{{- if has .name $seen }}
+{{- $mistakes = append $mistakes (printf "%s has the name of an earlier policy: give each its own" $at) }}
+{{- end }}
+{{- $seen = append $seen .name }}
+
+{{- with .nodeSelector }}
+{{- $labels := dict }}
+{{- range $key, $value := . }}
+{{- $_ := set $labels $key (toJson $value | trimAll "\"") }}
+{{- end }}
+{{- $_ := set $policy "nodeSelector" $labels }}
+{{- end }}
+
+{{- if kindIs "slice" .devices }}
+{{- $_ := set $policy "devices" .devices }}
+{{- else if and (kindIs "string" .devices) (ne (toString .devices) "all") }}
+{{- $mistakes = append $mistakes (printf "%s has devices %q, but that must be all, or a list such as [%q]" $at .devices .devices) }}
+{{- end }}
+
+{{- if .replicas }}
+{{- $_ := set $policy "replicas" (int .replicas) }}
+{{- else if eq .strategy "TimeSlicing" }}
+{{- $mistakes = append $mistakes (printf "%s has no replicas, which TimeSlicing needs: say how many claims may share a device, or use MPS for shares of any size" $at) }}
+{{- end }}
+
+{{- with .deviceClassName }}
+{{- $_ := set $policy "deviceClassName" . }}
+{{- if has . (list "gpu.nvidia.com" "mig.nvidia.com" "vfio.gpu.nvidia.com") }}
+{{- $mistakes = append $mistakes (printf "%s has deviceClassName %s, which is a standard class: leave it out to stay in that class, or pick a new name" $at .) }}
+{{- end }}
+{{- end }}
+
+{{- if include "gpu-dra.on" .multiUser }}
+{{- $_ := set $policy "multiUser" true }}
+{{- end }}
+
+{{- if not (kindIs "invalid" .shmSize) }}
+{{- $size := toJson .shmSize | trimAll "\"" }}
+{{- $number := regexFind "^[0-9]{1,18}(\\.[0-9]{1,9})?" $size }}
+{{- $_ := set $policy "shmSize" $size }}
+{{- if lt (mulf (float64 $number) (get $units (trimPrefix $number $size) | default 0)) 1048576.0 }}
+{{- $mistakes = append $mistakes (printf "%s has shmSize %s, but that must be a quantity of at least 1Mi, such as 2Gi" $at $size) }}
+{{- end }}
+{{- end }}
+
+{{- if and (eq .strategy "TimeSlicing") (pick $policy "multiUser" "shmSize") }}
+{{- $mistakes = append $mistakes (printf "%s sets multiUser or shmSize, which only MPS has: remove them" $at) }}
+{{- end }}
+{{- if and (eq .strategy "MPS") (include "gpu-dra.off" (get ($.Values.featureGates | default dict) "MPSSupport")) }}
+{{- $mistakes = append $mistakes (printf "%s uses MPS, but featureGates.MPSSupport is false: remove one of them" $at) }}
+{{- end }}
+{{- $policies = append $policies $policy }}
+{{- end }}
+
+{{- with $mistakes }}
+{{- fail (printf "sharingPolicies has mistakes:\n- %s" (join "\n- " .)) }}
+{{- end }}
+# The controller watches this, so a change needs no restart.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpu-dra-sharing-policies
+  namespace: {{ include "gpu-dra.namespace" . }}
+  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+data:
+  policies.json: | {{- toPrettyJson $policies | nindent 4 }}

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+
+from dra_driver.models.policies import SharingPolicy
+from tests.rig.cluster.processes import CommandError
+from tests.unit.chart.rendering import find, render
+
+
+def policies_of(objects):
+    text = find(objects, "ConfigMap", "gpu-dra-sharing-policies")["data"]["policies.json"]
+    return [SharingPolicy.model_validate(it) for it in json.loads(text)]
+
+
+def classes_of(objects):
+    return [it["metadata"]["name"] for it in objects if it["kind"] == "DeviceClass"]
+
+
+def test_the_config_map_is_there_with_no_policy():
+    assert policies_of(render({"sharingPolicies": None})) == []
+
+
+def test_every_field_reaches_the_model_however_it_was_typed():
+    full = {
+        "name": "a",
+        "nodeSelector": {"shared": True, "zone": 10000000, "pool": "x"},
+        "devices": [0, "NVIDIA A100*"],
+        "strategy": "MPS",
+        "replicas": "4",
+        "deviceClassName": "quarter.example.com",
+        "multiUser": "True",
+        "shmSize": 2**31,
+    }
+    bare = {"name": "b", "strategy": "MPS", "devices": "all", "nodeSelector": None}
+
+    policies = policies_of(render({"sharingPolicies": [full, bare]}))
+
+    assert full.keys() == {it.alias for it in SharingPolicy.model_fields.values()}
+    labels = {"shared": "true", "zone": "10000000", "pool": "x"}
+    assert policies == [
+        SharingPolicy.model_validate(full | {"nodeSelector": labels, "multiUser": True}),
+        SharingPolicy(name="b", strategy="MPS"),
+    ]
+
+
+def test_each_class_is_made_once_even_without_the_standard_ones():
+    names = ["x", None, "x", "1.0"]
+    policies = [
+        {"name": f"p{at}", "strategy": "MPS", "deviceClassName": it} for at, it in enumerate(names)
+    ]
+
+    objects = render({"sharingPolicies": policies, "deviceClasses": {"create": False}})
+
+    assert classes_of(objects) == ["x", "1.0"]
+
+
+def test_all_mistakes_are_named_at_once():
+    mistakes = [
+        ({"strategy": "TimeSlicing"}, "has no replicas"),
+        ({"devices": "1g.5gb"}, 'has devices "1g.5gb", but that must be all, or a list'),
+        ({"deviceClassName": "gpu.nvidia.com"}, "has deviceClassName gpu.nvidia.com"),
+        *(({"shmSize": it}, f"has shmSize {it},") for it in ("1M", 64, 0, "2GB", "50%", "Gi")),
+        ({"strategy": "TimeSlicing", "replicas": 2, "multiUser": True}, "sets multiUser"),
+        ({"name": "p0"}, "has the name of an earlier policy"),
+    ]
+    policies = [{"name": f"p{at}", "strategy": "MPS"} | it for at, (it, _) in enumerate(mistakes)]
+
+    with pytest.raises(CommandError) as refusal:
+        render({"sharingPolicies": policies})
+
+    for at, (policy, (_, text)) in enumerate(zip(policies, mistakes, strict=True)):
+        assert f"- sharingPolicies[{at}] ({policy['name']}) {text}" in str(refusal.value)
+
+
+def test_mps_needs_its_gate():
+    policies = [{"name": "p", "strategy": "MPS"}]
+
+    with pytest.raises(CommandError, match="MPSSupport is false"):
+        render({"sharingPolicies": policies, "featureGates": {"MPSSupport": False}})
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"replica": 2}, {"replicas": 0}, {"strategy": "mps"}, {"devices": []}, {"name": "a b"}],
+    ids=str,
+)
+def test_the_schema_names_the_field(field):
+    with pytest.raises(CommandError, match=f"(?s)schema.*sharingPolicies.*{next(iter(field))}"):
+        render({"sharingPolicies": [{"name": "p", "strategy": "MPS"} | field]})
