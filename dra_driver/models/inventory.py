@@ -3,11 +3,15 @@
 import re
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
+
+from pydantic import SerializerFunctionWrapHandler, field_serializer, field_validator
 
 from dra_driver.models.base import Model
+from dra_driver.models.partitions import MigProfile, MigResources, Partitioning, Slot
 
 
-class MigDevice(Model):
+class MigDevice(MigResources):
     uuid: str
     profile: str  # 1g.5gb, 1g.5gb+me, 1c.3g.20gb
     profile_id: int
@@ -15,13 +19,13 @@ class MigDevice(Model):
     placement_size: int
     gpu_instance_id: int
     compute_instance_id: int
-    memory_bytes: int | None = None
-    multiprocessors: int | None = None
-    copy_engines: int | None = None
-    decoders: int | None = None
-    encoders: int | None = None
-    jpeg_engines: int | None = None
-    ofa_engines: int | None = None
+    carved: bool | None = None  # True if the plugin created it, for a claim
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(
+            profile_id=self.profile_id, start=self.placement_start, size=self.placement_size
+        )
 
 
 class Gpu(Model):
@@ -36,13 +40,61 @@ class Gpu(Model):
     pci_bus_id: str | None = None  # 0000:3b:00.0
     pcie_root: str | None = None
     numa_node: int | None = None
+    # Any two GPUs of one group are linked. It is named after its first member.
+    nvlink_group: str | None = None
     addressing_mode: str | None = None
     mig_enabled: bool = False
     mig_devices: tuple[MigDevice, ...] = ()
+    partitioning: Partitioning | None = None
 
     @property
     def name(self) -> str:
         return f"gpu-{self.index if self.minor is None else self.minor}"
+
+    @property
+    def whole(self) -> "Device":
+        return Device(name=self.name, gpu=self)
+
+    @property
+    def devices(self) -> list["Device"]:
+        """What exists now: in MIG mode its MIG devices, and otherwise the GPU itself."""
+        if not self.mig_enabled:
+            return [self.whole]
+        return [_mig_device(self, mig, on_demand=False) for mig in self.mig_devices]
+
+    @property
+    def placements(self) -> list["Device"]:
+        """What could be carved beside the foreign instances, in NVML's order."""
+        if self.partitioning is None:
+            return []
+        foreign = self.partitioning.foreign
+        return [
+            self.placement(profile, slot)
+            for profile in self.partitioning.profiles
+            for slot in profile.slots
+            if not any(map(slot.overlaps, foreign))
+        ]
+
+    @property
+    def can_be_whole(self) -> bool:
+        partitioning = self.partitioning
+        can_leave = bool(partitioning and partitioning.changes_mode and not partitioning.foreign)
+        return can_leave or not self.mig_enabled
+
+    def placement(self, profile: MigProfile, slot: Slot) -> "Device":
+        uncarved = MigDevice.model_validate(
+            {
+                **profile.amounts(),
+                "uuid": stand_in_uuid(self.uuid, slot),
+                "profile": profile.name,
+                "profile_id": slot.profile_id,
+                "placement_start": slot.start,
+                "placement_size": slot.size,
+                "gpu_instance_id": 0,
+                "compute_instance_id": 0,
+            }
+        )
+        return _mig_device(self, uncarved, on_demand=True)
 
 
 class Device(Model):
@@ -51,6 +103,8 @@ class Device(Model):
     name: str
     gpu: Gpu
     mig: MigDevice | None = None
+    # A MIG device that is carved for its claim. Until then its UUID and its ids are stand-ins.
+    on_demand: bool = False
 
     @property
     def uuid(self) -> str:
@@ -68,8 +122,48 @@ class Inventory(Model):
 
     @cached_property
     def devices(self) -> dict[str, Device]:
-        """By published name. A GPU in MIG mode offers only its MIG devices."""
-        return {device.name: device for gpu in self.gpus for device in _devices_of(gpu)}
+        """What exists now, by published name. A GPU in MIG mode has only its MIG devices."""
+        return {device.name: device for gpu in self.gpus for device in gpu.devices}
+
+    @cached_property
+    def offers(self) -> dict[str, Device]:
+        """All that an allocation can name: `devices`, and what the plugin can make on demand."""
+        offers = {}
+        for gpu in self.gpus:
+            if gpu.can_be_whole:
+                offers[gpu.name] = gpu.whole
+            offers |= {device.name: device for device in gpu.placements}
+            for mig in gpu.mig_devices:
+                device = _mig_device(gpu, mig, on_demand=bool(mig.carved))
+                offers[device.name] = device
+        return offers
+
+    # A table of profiles is most of a GPU's description, and a node's GPUs are mostly alike. So
+    # in JSON, a GPU whose table is that of the last carvable GPU before it has none.
+
+    @field_serializer("gpus", mode="wrap")
+    def _without_repeats(self, gpus: Any, serialize: SerializerFunctionWrapHandler) -> Any:
+        serialized, last = serialize(gpus), None
+        for partitioning in filter(None, (gpu.get("partitioning") for gpu in serialized)):
+            if partitioning.get("profiles") == last:
+                partitioning.pop("profiles", None)
+            else:
+                last = partitioning.get("profiles")
+        return serialized
+
+    @field_validator("gpus")
+    @classmethod
+    def _with_repeats(cls, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+        completed = []
+        last: tuple[MigProfile, ...] = ()
+        for gpu in gpus:
+            if gpu.partitioning is None or gpu.partitioning.profiles:
+                last = gpu.partitioning.profiles if gpu.partitioning else last
+                completed.append(gpu)
+            else:
+                partitioning = gpu.partitioning.model_copy(update={"profiles": last})
+                completed.append(gpu.model_copy(update={"partitioning": partitioning}))
+        return tuple(completed)
 
 
 class FaultKind(StrEnum):
@@ -88,20 +182,25 @@ class Fault(Model):
     kind: str
     value: str = ""  # the XID
     message: str
+    # For a MIG device of a carvable GPU: the fault stays with the place when the device has gone.
+    gpu_uuid: str | None = None
+    slot: Slot | None = None
 
     def affects(self, device: Device) -> bool:
+        if self.slot and self.gpu_uuid == device.gpu.uuid:
+            return device.mig is None or self.slot.overlaps(device.mig.slot)
         return self.uuid in (device.uuid, device.gpu.uuid)
 
 
-def _devices_of(gpu: Gpu) -> list[Device]:
-    if not gpu.mig_enabled:
-        return [Device(name=gpu.name, gpu=gpu)]
-    devices = []
-    for mig in gpu.mig_devices:
-        profile = re.sub(r"[^a-z0-9]", "-", mig.profile.lower().replace(".", ""))
-        name = f"{gpu.name}-mig-{profile}-{mig.profile_id}-{mig.placement_start}"
-        # Equal compute instances inside one GPU instance would share NVIDIA's name.
-        if mig.compute_instance_id:
-            name += f"-ci{mig.compute_instance_id}"
-        devices.append(Device(name=name, gpu=gpu, mig=mig))
-    return devices
+def stand_in_uuid(gpu_uuid: str, slot: Slot) -> str:
+    """For a MIG device that does not exist yet."""
+    return f"{gpu_uuid}/{slot.profile_id}/{slot.start}"
+
+
+def _mig_device(gpu: Gpu, mig: MigDevice, *, on_demand: bool) -> Device:
+    profile = re.sub(r"[^a-z0-9]", "-", mig.profile.lower().replace(".", ""))
+    name = f"{gpu.name}-mig-{profile}-{mig.profile_id}-{mig.placement_start}"
+    # Equal compute instances inside one GPU instance would share NVIDIA's name.
+    if mig.compute_instance_id and not mig.carved:
+        name += f"-ci{mig.compute_instance_id}"
+    return Device(name=name, gpu=gpu, mig=mig, on_demand=on_demand)

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from dra_driver.nvml.modes import ComputeMode
-
 from dra_driver.models.prepared import Daemon, GpuSetting, Phase, PreparedClaim
 from dra_driver.node_state.records import RecordStore
+from dra_driver.nvml.modes import ComputeMode
 from dra_driver.problems import ProblemError
 from kubelet_plugin.cdi.specs import SpecBuilder
 from kubelet_plugin.claims.calls import Call, Locks

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from dra_driver.nvml.modes import ComputeMode
-
 from dra_driver.driver_root import DriverFiles
 from dra_driver.models.gpu_node import DeviceSharing
 from dra_driver.models.inventory import Fault, Inventory
+from dra_driver.nvml.modes import ComputeMode
 from dra_driver.problems import ProblemError
 from kubelet_plugin.claims.calls import Call
 from kubelet_plugin.hardware.monitor import Hardware

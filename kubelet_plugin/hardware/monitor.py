@@ -38,11 +38,13 @@ class HardwareMonitor:
         state_folder: Path,
         on_change: Callable[[Hardware], None],
         timing: Timing = Timing(),  # noqa: B008 (frozen)
+        *,
+        dynamic_mig: bool = False,
     ) -> None:
         self._on_change, self._timing = on_change, timing
         self._announced: Hardware | None = None
         self._store = RosterStore(state_folder, location.host_root)
-        self._tracker = Tracker(self._store.load(), policy, self._wake_all)
+        self._tracker = Tracker(self._store.load(), policy, self._wake_all, dynamic_mig)
         self._watcher = Watcher(location, self._tracker, timing)
         self._visitor = Visitor(location.host_root, self._tracker, timing, self._renew_watch)
         self._watching = Worker("gpu-watcher", self._watcher.step, timing.poll_seconds)

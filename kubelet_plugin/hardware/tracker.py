@@ -27,8 +27,10 @@ class Hardware:
 class Tracker:
     """Holds its lock for pure steps only. `on_change` is called under it, so it must not wait."""
 
-    def __init__(self, roster: Roster, policy: HealthPolicy, on_change: Callable[[], None]) -> None:
-        self.policy = policy
+    def __init__(
+        self, roster: Roster, policy: HealthPolicy, on_change: Callable[[], None], dynamic_mig: bool
+    ) -> None:
+        self.policy, self.dynamic_mig = policy, dynamic_mig
         self.roster = roster.model_copy(update={"ledger": roster.ledger.under(policy)})
         self.hardware: Hardware | None = None  # until the first look
         self._on_change = on_change

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import get_args
 
-from dra_driver.nvml.modes import ComputeMode
-
 from dra_driver.models.claims import AllocatedDevice, Claim
 from dra_driver.models.config import GpuSharing, Interval, MpsConfig
 from dra_driver.models.config_parsing import ConfigError
@@ -19,6 +17,7 @@ from dra_driver.models.prepared import (
     Share,
 )
 from dra_driver.models.shapes import parse_name
+from dra_driver.nvml.modes import ComputeMode
 from dra_driver.problems import ProblemError
 from kubelet_plugin.planning.facts import Grant, NodeFacts
 from kubelet_plugin.planning.mps import plan_daemon
