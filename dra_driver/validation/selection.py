@@ -6,8 +6,8 @@ from dra_driver.documents.remarks import Remark, likely_spelling, suggestion, wa
 from dra_driver.documents.tree import Node
 from dra_driver.models.config_parsing import quoted
 from dra_driver.names import DRIVER_NAME
-from dra_driver.validation.cel.checker import Comparison, Lookup, Selector, compile_selector
-from dra_driver.validation.cel.parser import CelError
+from dra_driver.cel.checker import Comparison, Lookup, Selector, compile_selector
+from dra_driver.cel.parser import CelError
 from dra_driver.validation.published import ATTRIBUTES, CAPACITIES, CHOICES, VERSION_ATTRIBUTES
 
 _PUBLISHED = {"attributes": ATTRIBUTES, "capacity": CAPACITIES}

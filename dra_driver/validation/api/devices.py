@@ -19,8 +19,8 @@ from dra_driver.validation.api.rules import (
     record,
     string,
 )
-from dra_driver.validation.cel.checker import compile_selector
-from dra_driver.validation.cel.parser import CelError
+from dra_driver.cel.checker import compile_selector
+from dra_driver.cel.parser import CelError
 
 MOST_ENTRIES = 32
 _MOST_SUBREQUESTS = 8

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dra_driver.documents.remarks import suggestion
-from dra_driver.validation.cel.library import DEVICE_FIELDS, FUNCTIONS, GLOBALS, MACROS, METHODS
-from dra_driver.validation.cel.parser import RELATIONS, CelError, Expression, parse
+from dra_driver.cel.library import DEVICE_FIELDS, FUNCTIONS, GLOBALS, MACROS, METHODS
+from dra_driver.cel.parser import RELATIONS, CelError, Expression, parse
 
 _ENTRY_TYPES = {"attributes": "attribute", "capacity": "quantity"}
 _LITERAL_TYPES = {"string": "string", "bool": "bool", "int": "number", "double": "number"}
@@ -45,25 +45,15 @@ def compile_selector(text: str) -> Selector:
         tree = parse(text)
         if _type(tree, frozenset()) not in ("bool", "attribute", "dyn"):
             raise CelError("it must give true or false; compare the value with something")
-        parts = _walk(tree)
+        parts = tree.walk()
         return Selector(
             lookups=tuple(filter(None, map(_lookup, parts))),
             comparisons=tuple(filter(None, map(_comparison, parts))),
-            requirements=tuple(filter(None, map(_comparison, _conjuncts(tree)))),
+            requirements=tuple(filter(None, map(_comparison, tree.conjuncts()))),
         )
     except RecursionError:
         # The API server's own limit is deeper than Python's, so it is left to judge.
         return Selector()
-
-
-def _conjuncts(tree: Expression) -> list[Expression]:
-    if (tree.form, tree.text) != ("operator", "&&"):
-        return [tree]
-    return [conjunct for part in tree.parts for conjunct in _conjuncts(part)]
-
-
-def _walk(tree: Expression) -> list[Expression]:
-    return [tree, *(each for part in tree.parts for each in _walk(part))]
 
 
 def _steps(tree: Expression) -> list[str] | None:

@@ -1,7 +1,7 @@
 """From the text of a CEL expression to its syntax tree."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _TOKEN = re.compile(
     r"(?P<space>\s+|//[^\n]*)"
@@ -14,7 +14,12 @@ _TOKEN = re.compile(
     r"|(?P<symbol>\|\||&&|[=!<>]=|[-+*/%!<>?:.,()\[\]{}])",
     re.ASCII | re.DOTALL,
 )
-_VALID_ESCAPES = re.compile(r"(?:[^\\]|\\[abfnrtv\\?\"'`xXuU0-3])*", re.DOTALL)
+_ESCAPE = re.compile(
+    r"\\(?:([xX][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"
+    r"|([0-3][0-7]{2})|(.))",
+    re.DOTALL,
+)
+_ESCAPED = dict(zip("abfnrtv\\?\"'`", "\a\b\f\n\r\t\v\\?\"'`", strict=True))
 RELATIONS = ("==", "!=", "<", "<=", ">", ">=", "in")
 _BY_PRECEDENCE = (("||",), ("&&",), RELATIONS, ("+", "-"), ("*", "/", "%"))
 _MEANT = {"=": "==", "&": "&&", "|": "||", "and": "&&", "or": "||", "AND": "&&", "OR": "||"}
@@ -30,6 +35,16 @@ class Expression:
     form: str
     text: str = ""  # the literal, or the name of the variable, field, function or operator
     parts: tuple["Expression", ...] = ()
+    source: str = ""  # as it was written; kept for each operand of a binary operator
+
+    def conjuncts(self) -> list["Expression"]:
+        """The clauses that && joins, all of which must hold."""
+        if (self.form, self.text) != ("operator", "&&"):
+            return [self]
+        return [conjunct for part in self.parts for conjunct in part.conjuncts()]
+
+    def walk(self) -> list["Expression"]:
+        return [self, *(each for part in self.parts for each in part.walk())]
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,7 @@ def parse(text: str) -> Expression:
     parser = _Parser(text)
     expression = parser.expression()
     parser.expect("")
-    return expression
+    return replace(expression, source=text.strip())
 
 
 def _tokens(text: str) -> list[_Token]:
@@ -83,10 +98,15 @@ class _Parser:
         if level == len(_BY_PRECEDENCE):
             sign = self._take("!", "-")
             return Expression("operator", sign, (self._binary(level),)) if sign else self._member()
-        left = self._binary(level + 1)
+        left = self._operand(level + 1)
         while operator := self._take(*_BY_PRECEDENCE[level]):
-            left = Expression("operator", operator, (left, self._binary(level + 1)))
+            left = Expression("operator", operator, (left, self._operand(level + 1)))
         return left
+
+    def _operand(self, level: int) -> Expression:
+        start = self._ahead[-1].offset
+        operand = self._binary(level)
+        return replace(operand, source=self._text[start : self._ahead[-1].offset].strip())
 
     def _member(self) -> Expression:
         target = self._primary()
@@ -153,9 +173,19 @@ class _Parser:
 
 
 def _string(token: str) -> Expression:
+    def unescaped(match: re.Match[str]) -> str:
+        hexadecimal, octal, letter = match.groups()
+        if letter is None:
+            return chr(int(octal, 8) if octal else int(hexadecimal[1:], 16))
+        if letter not in _ESCAPED:
+            raise CelError(f"{token[:40]!a} has an unknown escape (double the backslash)")
+        return _ESCAPED[letter]
+
     quoted = token.lstrip("rRbB")
     prefix = token.removesuffix(quoted).lower()
-    if "r" not in prefix and not _VALID_ESCAPES.fullmatch(quoted):
-        raise CelError(f"{token[:40]!a} has an unknown escape (double the backslash)")
     marks = 3 if len(quoted) >= 6 and quoted[:3] == quoted[0] * 3 else 1
-    return Expression("bytes" if "b" in prefix else "string", quoted[marks:-marks])
+    text = quoted[marks:-marks]
+    return Expression(
+        "bytes" if "b" in prefix else "string",
+        text if "r" in prefix else _ESCAPE.sub(unescaped, text),
+    )

@@ -1,1 +1,0 @@
-"""Enough of CEL to find the mistakes that people make in device selectors."""
