@@ -5,7 +5,7 @@ WIRE := kubelet_plugin/wire
 LOCK := $(UV) pip compile --universal --python-version 3.11 --generate-hashes --no-header \
 	--no-annotate pyproject.toml
 
-.PHONY: demo test lint e2e soak test-gpu stubs lock
+.PHONY: demo test lint e2e soak bench test-gpu stubs lock
 
 # Reads SCENARIO, VALUES, ROOT, K8S and KEEP, which make passes on in the environment.
 demo: .venv/rig.installed
@@ -25,6 +25,9 @@ e2e: .venv/dev.installed
 
 soak: .venv/dev.installed
 	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: .venv/dev.installed
+	@$(BIN)/python -m tests.bench $(ARGS)
 
 # Uses the machine's own Python, as a GPU machine often has no network.
 test-gpu:

@@ -8,6 +8,7 @@ from dra_driver import __version__
 from dra_driver.kube.client import KubeClient
 from dra_driver.kube.errors import CredentialsError
 from dra_driver.logs import configure_logging
+from dra_driver.metrics import serve_metrics
 from dra_driver.probes import serve_probes
 from dra_driver.shutdown import stop_on_signal
 
@@ -24,11 +25,17 @@ def main() -> int:
         log.error("%s", error)
         return 1
     log.info("gpu-dra-controller %s starts in the namespace %s", __version__, settings.namespace)
-    with serve_probes(
+    probes = serve_probes(
         settings.healthcheck_address,
         settings.healthcheck_port,
         ready=controller.is_ready,
         live=controller.is_live,
-    ):
-        controller.run(stop)
+    )
+    registry = controller.metrics.registry
+    try:
+        with probes, serve_metrics(settings.metrics_endpoint, settings.metrics_path, registry):
+            controller.run(stop)
+    except OSError as error:
+        log.error("%s", error)
+        return 1
     return 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from controller.nodes.view import ClusterView
 from controller.slices.changes import Changes, plan_changes
+from controller.slices.features import Feature
 from controller.slices.pool import Slice
 from controller.slices.stored import StoredSlice, read_slice
 from dra_driver.kube.client import Json, KubeClient
@@ -23,8 +24,12 @@ class TooSoon(Exception):
     """The node's slices were rewritten too often just now."""
 
 
-class TaintsDropped(Exception):
-    """The server stored a faulty device without its taint."""
+class FieldsDropped(Exception):
+    """The server stored a slice without a taint, a counter or a capacity that can be shared."""
+
+    def __init__(self, features: frozenset[Feature]) -> None:
+        super().__init__(", ".join(sorted(feature.value for feature in features)))
+        self.features = features
 
 
 @dataclass
@@ -94,8 +99,8 @@ class Publisher:
     def _check(self, sent: Slice, answer: Json, memory: _Memory) -> StoredSlice:
         stored = read_slice(answer)
         assert stored is not None  # it names a node, as what was sent does
-        if sent.has_taints and not stored.has_taints:
-            raise TaintsDropped
+        if dropped := sent.features - stored.features:
+            raise FieldsDropped(dropped)
         if stored.digest != sent.digest:
             # Sending it again would only get the same answer, for ever.
             log.warning("the API server altered the ResourceSlice %s", sent.name)

@@ -7,3 +7,8 @@ class ControllerReason(Reason):
     PLUGIN_NOT_READY = "PluginNotReady"
     PLUGIN_GONE = "PluginGone"
     SLICE_REJECTED = "SliceRejected"
+    POLICIES_INVALID = "SharingPoliciesInvalid"
+    UNKNOWN_CONFIG = "UnknownSharingConfig"
+    CANNOT_SHARE = "CannotShare"
+    NO_CONSUMABLE_CAPACITY = "NoConsumableCapacity"
+    SHAPE_CHANGING = "ShapeChanging"

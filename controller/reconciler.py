@@ -7,16 +7,18 @@ from controller.capabilities import Capabilities
 from controller.nodes.grace import GracePeriods
 from controller.nodes.standing import NodeFacts, Standing
 from controller.nodes.view import ClusterView
-from controller.publisher import Publisher, TaintsDropped
+from controller.publisher import FieldsDropped, Publisher
 from controller.reasons import ControllerReason
+from controller.sharing.decision import Decision, decide
 from controller.slices.changes import Changes
+from controller.slices.features import Feature
 from controller.slices.pool import plan_pool
 from controller.slices.stored import StoredSlice
 from dra_driver.kube import errors
-from dra_driver.kube.client import KubeClient
+from dra_driver.kube.client import Json, KubeClient
 from dra_driver.kube.events import EventRecorder, Subject
 from dra_driver.kube.resources import GPU_NODES
-from dra_driver.models.gpu_node import GpuNodeStatus
+from dra_driver.models.gpu_node import ControllerStatus, GpuNodeStatus
 from dra_driver.problems import Problem
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class Reconciler:
         self._write_deadline = write_deadline
 
     def reconcile(self, node_name: str) -> None:
+        self._capabilities.forget_node(node_name)
         facts = self._view.facts(node_name)
         stored = self._publisher.stored(node_name)
         if facts.standing is not Standing.SILENT:
@@ -64,24 +67,60 @@ class Reconciler:
         assert facts.node is not None
         assert facts.gpu_node is not None
         status, node_uid = facts.gpu_node.status, facts.node.uid
-        use_taints = bool(status.faults) and self._capabilities.keeps_taints(facts.name, node_uid)
-        wanted = plan_pool(facts.name, node_uid, status, use_taints=use_taints)
+
+        def has(feature: Feature) -> bool:
+            return self._capabilities.has(feature, facts.name, node_uid)
+
+        decision = decide(
+            status.inventory,
+            policies=self._view.policies(),
+            labels=facts.node.labels,
+            holdings=self._view.holdings(facts.name),
+            earlier={it.device: it for it in facts.gpu_node.ours.sharing},
+            has_consumable_capacity=lambda: has(Feature.CONSUMABLE_CAPACITY),
+        )
+        self._record(facts, decision)
+        wanted = plan_pool(
+            facts.name,
+            node_uid,
+            status,
+            use_taints=bool(status.faults) and has(Feature.TAINTS),
+            sharing=decision.sharing,
+            withheld=decision.withheld,
+        )
         changes = self._publisher.plan(facts.name, wanted, stored)
         if not (changes.replace or changes.delete or (changes.create and may_restore)):
             return
         try:
             self._publisher.apply(facts.name, stored, changes)
-        except TaintsDropped:
-            self._capabilities.distrust_taints()
+        except FieldsDropped as error:
+            self._capabilities.distrust(error.features)
             raise
         except errors.ApiError as error:
             if error.status in (400, 403, 422):
                 self._warn(facts, _rejected(error))
-                if use_taints and error.status != 403:
-                    self._capabilities.distrust_taints()
+                if error.status != 403:
+                    # A faulty device must leave, if need be without its taint. For the other
+                    # fields, an upgrade of the control plane may have changed the rules.
+                    used = {feature for it in wanted for feature in it.features}
+                    self._capabilities.distrust(used & {Feature.TAINTS})
+                    self._capabilities.forget()
             raise
         devices = sum(len(it.devices) for it in wanted)
         log.info("published %d devices", devices, extra={"node": facts.name})
+
+    def _record(self, facts: NodeFacts, decision: Decision) -> None:
+        """Before the slices, so that the plugin knows a policy's settings by its first claim."""
+        assert facts.gpu_node is not None
+        notices = tuple(Problem(str(it.reason), it.message, it.remedy) for it in decision.notices)
+        wanted = ControllerStatus(sharing=tuple(decision.sharing.values()), notices=notices)
+        if wanted == facts.gpu_node.ours:
+            return
+        self._patch_status(facts, {key: value or None for key, value in wanted.to_json().items()})
+        for notice in notices:
+            if notice not in facts.gpu_node.ours.notices:
+                log.warning("%s", notice, extra={"node": facts.name, "reason": notice.reason})
+                self._warn(facts, notice)
 
     def _withdraw(self, facts: NodeFacts, stored: list[StoredSlice]) -> None:
         # Without a plugin of ours, the node may have gone back to NVIDIA's driver.
@@ -112,12 +151,13 @@ class Reconciler:
 
     def _mark_abandoned(self, facts: NodeFacts) -> None:
         """Else `kubectl get gpunodes` would show it as ready for good. A new pod overwrites it."""
-        assert facts.gpu_node is not None
         status = GpuNodeStatus(reason=_PLUGIN_GONE.reason, problems=(_PLUGIN_GONE,)).to_json()
-        changes = {
-            "metadata": {"resourceVersion": facts.gpu_node.resource_version},
-            "status": {key: status[key] for key in ("ready", "reason", "problems")},
-        }
+        self._patch_status(facts, {key: status[key] for key in ("ready", "reason", "problems")})
+
+    def _patch_status(self, facts: NodeFacts, status: Json) -> None:
+        assert facts.gpu_node is not None
+        version = facts.gpu_node.resource_version
+        changes = {"metadata": {"resourceVersion": version}, "status": status}
         self._client.patch(GPU_NODES, facts.name, changes, deadline=self._write_deadline())
 
     def _warn(self, facts: NodeFacts, problem: Problem) -> None:

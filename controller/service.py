@@ -5,9 +5,10 @@ import threading
 import time
 
 from controller.capabilities import Capabilities
+from controller.metrics import Metrics
 from controller.nodes.grace import GracePeriods
 from controller.nodes.view import ClusterView
-from controller.publisher import Publisher, TaintsDropped, TooSoon
+from controller.publisher import FieldsDropped, Publisher, TooSoon
 from controller.reconciler import Reconciler, StaleView
 from controller.running.leader import Elector, NotLeader
 from controller.running.work_queue import WorkQueue
@@ -30,7 +31,9 @@ class Controller:
         self._api_version: str | None = None
         self._queue = WorkQueue()
         self._failures: dict[str, int] = {}
-        self._view = ClusterView(client, self._api, settings.namespace, self._queue.add)
+        self._view = ClusterView(
+            client, self._api, settings.namespace, self._on_news, self._queue.add_routine
+        )
         self._grace = GracePeriods(settings.withdraw_after_seconds)
         self._capabilities = Capabilities(client, self._api)
         self._events = EventRecorder(client, "gpu-dra-controller")
@@ -52,6 +55,7 @@ class Controller:
             events=self._events,
             write_deadline=self._elector.write_deadline,
         )
+        self.metrics = Metrics(self._view, self._elector.leads, self._queue.__len__)
         self._stopping = threading.Event()
         self._started = False
         self._workers = [
@@ -91,12 +95,16 @@ class Controller:
         alive = all(thread.is_alive() for thread in (self._surveyor, *self._workers))
         return not self._started or (alive and self._elector.is_alive())
 
+    def _on_news(self, name: str) -> None:
+        """The first list of the cluster is no news."""
+        (self._queue.add if self._view.is_synced() else self._queue.add_routine)(name)
+
     def _begin_term(self) -> None:
         # After an outage, kubelets need time to report their pods as Ready again.
         self._grace.cancel_all()
         self._capabilities.forget()
         for name in self._view.node_names():
-            self._queue.add(name)
+            self._queue.add_routine(name)
 
     def _pass_time(self, seconds: float) -> None:
         if self._view.is_current():
@@ -107,17 +115,19 @@ class Controller:
         """No watch tells of an upgrade of the control plane."""
         while not self._stopping.wait(self._settings.discovery_interval_seconds):
             try:
-                version = self._api.refresh()
+                self._look_for_an_upgrade()
             except errors.ApiError as error:
-                log.debug("cannot ask which API versions are served: %s", error)
-                continue
-            if version != self._api_version:
-                log.info("now using resource.k8s.io/%s", version)
-                self._api_version = version
-                self._view.relist_slices()
+                log.debug("cannot ask what the API server supports: %s", error)
+
+    def _look_for_an_upgrade(self) -> None:
+        if (version := self._api.refresh()) != self._api_version:
+            log.info("now using resource.k8s.io/%s", version)
+            self._api_version = version
+            self._view.follow_api_version()
             self._capabilities.forget()
-            for name in self._view.faulty_node_names() | self._publisher.unconfirmed_node_names():
-                self._queue.add(name)
+        if self._elector.leads():
+            for name in self._capabilities.look_again() | self._publisher.unconfirmed_node_names():
+                self._queue.add_routine(name)
 
     def _work(self) -> None:
         while (name := self._queue.take()) is not None:
@@ -133,12 +143,15 @@ class Controller:
             self._queue.add_later(name, 1)
             return
         try:
-            self._reconciler.reconcile(name)
+            with self.metrics.duration.time():
+                self._reconciler.reconcile(name)
         except NotLeader:
             pass
         except Exception as error:
             failures = self._failures[name] = self._failures.get(name, 0) + 1
             _log_failure(name, error, failures)
+            if not isinstance(error, _RACES):
+                self.metrics.errors.labels(type(error).__name__).inc()
             wait_seconds = 1 if isinstance(error, TooSoon) else backoff_seconds(failures, 15)
             self._queue.add_later(name, wait_seconds)
         else:
@@ -151,8 +164,8 @@ def _log_failure(name: str, error: Exception, failures: int) -> None:
         if failures == 1:
             text = "the slices keep changing; does NVIDIA's DRA driver run on this node too?"
             log.warning(text, extra=extra)
-    elif isinstance(error, TaintsDropped):
-        log.warning("the API server dropped a taint, so the device is left out", extra=extra)
+    elif isinstance(error, FieldsDropped):
+        log.warning("the API server lacks %s after all; doing without", error, extra=extra)
     elif isinstance(error, _RACES):
         log.debug("lost a race, retrying: %r", error, extra=extra)
     else:

@@ -1,12 +1,18 @@
-"""HTTP /healthz and /readyz, for the kubelet's probes."""
+"""A small HTTP server, and on it /healthz and /readyz for the kubelet's probes."""
 
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes = b""
+    content_type: str = "text/plain"
 
 
 @contextmanager
@@ -17,16 +23,32 @@ def serve_probes(
     if port < 0:
         yield
         return
-    checks = {"/healthz": live, "/readyz": ready}
+    routes = {
+        "/healthz": lambda: Reply(200 if live() else 503),
+        "/readyz": lambda: Reply(200 if ready() else 503),
+    }
+    with serve_http(address, port, routes):
+        yield
+
+
+@contextmanager
+def serve_http(
+    address: str, port: int, routes: Mapping[str, Callable[[], Reply]]
+) -> Iterator[None]:
+    """An empty address means all of them, IPv4 and IPv6."""
+    if not address:
+        address = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 30
 
         def do_GET(self) -> None:
-            check = checks.get(self.path)
-            self.send_response(404 if check is None else 200 if check() else 503)
-            self.send_header("Content-Length", "0")
+            reply = routes.get(self.path.partition("?")[0], lambda: Reply(404))()
+            self.send_response(reply.status)
+            self.send_header("Content-Type", reply.content_type)
+            self.send_header("Content-Length", str(len(reply.body)))
             self.end_headers()
+            self.wfile.write(reply.body)
 
         def log_message(self, format: str, *args: Any) -> None:
             pass
@@ -37,8 +59,17 @@ def serve_probes(
         allow_reuse_address = True
         daemon_threads = True
 
-    with Server((address, port), Handler) as server:
-        threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
+        def server_bind(self) -> None:
+            if address == "::":
+                self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            super().server_bind()
+
+    try:
+        server = Server((address, port), Handler)
+    except OSError as error:
+        raise OSError(f"cannot listen on port {port} of {address}: {error.strerror}") from error
+    with server:
+        threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
         try:
             yield
         finally:

@@ -3,9 +3,14 @@
 import argparse
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from dra_driver import __version__
+
+
+class Endpoint(NamedTuple):
+    address: str
+    port: int
 
 
 class Options(argparse.ArgumentParser):
@@ -55,7 +60,16 @@ class Options(argparse.ArgumentParser):
         self.option("NAMESPACE", "the namespace of the Helm release", default="default")
         self.option("HEALTHCHECK_PORT", "port of the probes; -1 is off", default="-1", parse=int)
         self.option("HEALTHCHECK_ADDRESS", "address of the probes", default="127.0.0.1")
+        self.option("HTTP_ENDPOINT", "[address]:port of the metrics; unset is off", parse=_endpoint)
+        self.option("METRICS_PATH", "path of the metrics", default="/metrics")
         self.option("LOG_VERBOSITY", "6 or more logs every step", default="4", parse=int)
+
+
+def _endpoint(text: str) -> Endpoint:
+    address, colon, port = text.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 2**16):
+        raise ValueError("must be like :8080 or 127.0.0.1:8080")
+    return Endpoint(address.strip("[]"), int(port))
 
 
 def boolean(text: str) -> bool:

@@ -1,10 +1,12 @@
 """The controller's copy of the cluster, by node."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from controller.nodes.records import PodRecord, read_gpu_node, read_node, read_pod
 from controller.nodes.standing import NodeFacts
+from controller.sharing.holdings import Holding, HoldingIndex, read_holdings
+from controller.sharing.policies import CONFIG_MAP, Policies, read_policies
 from controller.slices.stored import StoredSlice, read_slice
 from dra_driver.kube.client import Json, KubeClient
 from dra_driver.kube.informer import Informer
@@ -13,10 +15,14 @@ from dra_driver.kube.resources import GPU_NODES, NODES, PODS, Resource
 from dra_driver.names import COMPONENT_LABEL, DRIVER_NAME, PLUGIN_COMPONENT
 
 T = TypeVar("T")
+_CONFIG_MAPS = Resource("v1", "configmaps")
 
 
 class ClusterView:
-    """`on_change` gets the name of a node that may need work, on an informer's thread."""
+    """The callbacks get the name of a node that may need work, on an informer's thread.
+
+    `on_routine` is for what can wait behind that: the echo of a write, or a change to all nodes.
+    """
 
     def __init__(
         self,
@@ -24,9 +30,11 @@ class ClusterView:
         api: ResourceApi,
         namespace: str,
         on_change: Callable[[str], None],
+        on_routine: Callable[[str], None],
     ) -> None:
         self._client, self._api, self._namespace = client, api, namespace
-        self._on_change = on_change
+        self._on_change, self._on_routine = on_change, on_routine
+        self._holdings = HoldingIndex()
         self._slices_by_node: dict[str, frozenset[StoredSlice]] = {}
         self._gpu_nodes = Informer(client, GPU_NODES, read_gpu_node, self._named_changed)
         self._nodes = Informer(client, NODES, read_node, self._named_changed)
@@ -45,7 +53,19 @@ class ClusterView:
             self._slice_changed,
             fields=f"spec.driver={DRIVER_NAME}",
         )
-        self._informers = (self._gpu_nodes, self._nodes, self._pods, self._slices)
+        self._claims = Informer(client, self._served_claims, read_holdings, self._claim_changed)
+        self._policies = Informer(
+            client,
+            _CONFIG_MAPS,
+            read_policies,
+            self._policies_changed,
+            namespace=namespace,
+            fields=f"metadata.name={CONFIG_MAP}",
+        )
+        self._informers: tuple[Informer[Any], ...] = (
+            *(self._gpu_nodes, self._nodes, self._pods),
+            *(self._slices, self._claims, self._policies),
+        )
 
     def start(self) -> None:
         for informer in self._informers:
@@ -55,8 +75,9 @@ class ClusterView:
         for informer in self._informers:
             informer.stop()
 
-    def relist_slices(self) -> None:
+    def follow_api_version(self) -> None:
         self._slices.relist()
+        self._claims.relist()
 
     def is_synced(self) -> bool:
         return all(informer.synced.is_set() for informer in self._informers)
@@ -67,8 +88,18 @@ class ClusterView:
     def node_names(self) -> set[str]:
         return self._gpu_nodes.items().keys() | self._slices_by_node.copy().keys()
 
-    def faulty_node_names(self) -> set[str]:
-        return {name for name, it in self._gpu_nodes.items().items() if it.status.faults}
+    def count_offered(self) -> int:
+        return sum(it.untainted_devices for it in self._slices.items().values() if it.ours)
+
+    def count_faulty(self) -> int:
+        nodes = self._gpu_nodes.items().values()
+        return sum(len({fault.uuid for fault in it.status.faults}) for it in nodes)
+
+    def policies(self) -> Policies:
+        return self._policies.get(f"{self._namespace}/{CONFIG_MAP}") or Policies()
+
+    def holdings(self, node_name: str) -> frozenset[Holding]:
+        return self._holdings.of(node_name)
 
     def facts(self, node_name: str) -> NodeFacts:
         gpu_node = self._gpu_nodes.get(node_name)
@@ -102,6 +133,20 @@ class ClusterView:
         self._api.refresh()
         return self._api.slices()
 
+    def _served_claims(self) -> Resource:
+        self._api.refresh()
+        return self._api.claims()
+
+    def _claim_changed(
+        self, key: str, old: frozenset[Holding] | None, new: frozenset[Holding] | None
+    ) -> None:
+        for node_name in self._holdings.update(old, new):
+            self._on_change(node_name)
+
+    def _policies_changed(self, key: str, old: object, new: object) -> None:
+        for node_name in self._gpu_nodes.items():
+            self._on_routine(node_name)
+
     def _named_changed(self, name: str, old: object, new: object) -> None:
         self._on_change(name)
 
@@ -119,4 +164,4 @@ class ClusterView:
                 self._slices_by_node[node_name] = frozenset(kept)
             else:
                 self._slices_by_node.pop(node_name, None)
-            self._on_change(node_name)
+            (self._on_routine if new else self._on_change)(node_name)

@@ -53,6 +53,7 @@ def _attributes(device: Device, inventory: Inventory) -> Json:
     strings = {
         "type": "mig" if mig else "gpu",
         "uuid": device.uuid,
+        "sharingStrategy": "None",
         "parentUUID": gpu.uuid if mig else None,
         "profile": mig.profile if mig else None,
         "productName": gpu.product_name,

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 
 from controller.slices.devices import describe_device
+from controller.slices.features import DEVICE_FIELDS, Feature
+from controller.slices.shares import describe_shares
 from dra_driver.kube.client import Json
-from dra_driver.models.gpu_node import GpuNodeStatus
+from dra_driver.models.gpu_node import DeviceSharing, GpuNodeStatus
 from dra_driver.names import DRIVER_NAME
 from dra_driver.removal.marks import PART_OF, PART_OF_LABEL
 
@@ -26,19 +29,27 @@ class Slice:
     node_uid: str
     slice_count: int
     devices: tuple[Json, ...]
+    counter_sets: tuple[Json, ...] = ()
 
     @property
-    def has_taints(self) -> bool:
-        return any("taints" in device for device in self.devices)
+    def features(self) -> frozenset[Feature]:
+        fields = {field for device in self.devices for field in device}
+        used = {feature for feature, field in DEVICE_FIELDS.items() if field in fields}
+        return frozenset(used | {Feature.COUNTERS} if self.counter_sets else used)
 
     @cached_property
     def digest(self) -> str:
-        text = json.dumps([self.node_uid, self.slice_count, self.devices], sort_keys=True)
+        content = [self.node_uid, self.slice_count, self.devices, self.counter_sets]
+        text = json.dumps(content, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def to_json(self, api_version: str, generation: int) -> Json:
         nested = api_version.endswith("/v1beta1")
         owner = {"apiVersion": "v1", "kind": "Node", "name": self.node_name, "uid": self.node_uid}
+        content = {
+            "devices": [_nest(device) if nested else device for device in self.devices],
+            "sharedCounters": list(self.counter_sets),
+        }
         return {
             "apiVersion": api_version,
             "kind": "ResourceSlice",
@@ -55,13 +66,19 @@ class Slice:
                     "generation": generation,
                     "resourceSliceCount": self.slice_count,
                 },
-                "devices": [_nest(device) if nested else device for device in self.devices],
+                **{key: value for key, value in content.items() if value},
             },
         }
 
 
 def plan_pool(
-    node_name: str, node_uid: str, status: GpuNodeStatus, *, use_taints: bool
+    node_name: str,
+    node_uid: str,
+    status: GpuNodeStatus,
+    *,
+    use_taints: bool,
+    sharing: Mapping[str, DeviceSharing] | None = None,
+    withheld: Set[str] = frozenset(),
 ) -> tuple[Slice, ...]:
     """A faulty device is tainted, or else left out. A node with no device has no slice."""
     devices = []
@@ -71,7 +88,11 @@ def plan_pool(
         status.inventory.devices.values(), key=lambda it: (len(it.gpu.name), it.name)
     ):
         faults = [fault for fault in status.faults if fault.affects(device)]
-        if use_taints or not faults:
+        if device.name in withheld or (faults and not use_taints):
+            continue
+        if sharing and (shared := sharing.get(device.name)):
+            devices += describe_shares(device, status.inventory, faults, shared)
+        else:
             devices.append(describe_device(device, status.inventory, faults))
     size = _MAX_DEVICES_WITH_TAINTS if any("taints" in it for it in devices) else _MAX_DEVICES
     groups = [tuple(devices[start : start + size]) for start in range(0, len(devices), size)]

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from controller.slices.features import Feature
 from controller.slices.pool import Slice
 from dra_driver.kube.client import Json
 from dra_driver.removal.marks import PART_OF, PART_OF_LABEL
+
+_PLAIN_FIELDS = ("attributes", "capacity", "allowMultipleAllocations", "consumesCounters")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -16,7 +19,8 @@ class StoredSlice:
     pool_name: str
     generation: int
     digest: str  # comparable with Slice.digest
-    has_taints: bool
+    features: frozenset[Feature]
+    untainted_devices: int
     ours: bool  # not written by another driver of the same name, such as NVIDIA's
 
 
@@ -32,6 +36,7 @@ def read_slice(item: Json) -> StoredSlice | None:
         node_uid="".join(owners),
         slice_count=spec["pool"]["resourceSliceCount"],
         devices=tuple(_read_device(device) for device in spec.get("devices") or ()),
+        counter_sets=tuple(spec.get("sharedCounters") or ()),
     )
     return StoredSlice(
         name=content.name,
@@ -41,7 +46,8 @@ def read_slice(item: Json) -> StoredSlice | None:
         pool_name=spec["pool"]["name"],
         generation=spec["pool"]["generation"],
         digest=content.digest,
-        has_taints=content.has_taints,
+        features=content.features,
+        untainted_devices=sum("taints" not in device for device in content.devices),
         ours=metadata.get("labels", {}).get(PART_OF_LABEL) == PART_OF,
     )
 
@@ -55,8 +61,7 @@ def _read_device(device: Json) -> Json:
     ]
     kept = {
         "name": device["name"],
-        "attributes": fields.get("attributes"),
-        "capacity": fields.get("capacity"),
         "taints": taints,
+        **{key: fields.get(key) for key in _PLAIN_FIELDS},
     }
     return {key: value for key, value in kept.items() if value}

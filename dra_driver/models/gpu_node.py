@@ -30,6 +30,7 @@ class DeviceSharing(Model):
     device: str
     policy: str
     shape: Shape
+    device_class_name: str | None = None
     multi_user: bool = False
     shm_mib: int | None = None
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, StrictInt, StringConstraints
+from pydantic import ConfigDict, Field, StrictInt, StringConstraints, model_validator
 
 from dra_driver.models.base import Model
 from dra_driver.models.config import Mebibytes
@@ -34,6 +34,12 @@ class SharingPolicy(Model):
     device_class_name: _Name | None = None
     multi_user: bool = False
     shm_size: Mebibytes | None = None
+
+    @model_validator(mode="after")
+    def _has_a_shape(self) -> Self:
+        if self.strategy == "TimeSlicing" and self.replicas is None:
+            raise ValueError("TimeSlicing needs replicas")
+        return self
 
     @property
     def shape(self) -> Shape:

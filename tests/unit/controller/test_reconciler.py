@@ -7,7 +7,7 @@ import pytest
 from controller.capabilities import Capabilities
 from controller.nodes.grace import GracePeriods
 from controller.nodes.view import ClusterView
-from controller.publisher import Publisher, TaintsDropped, TooSoon
+from controller.publisher import FieldsDropped, Publisher, TooSoon
 from controller.reconciler import Reconciler, StaleView
 from controller.running.leader import NotLeader
 from dra_driver.kube import errors
@@ -34,7 +34,7 @@ class World:
         self.server = server = MemoryServer()
         api = ResourceApi(server)
         self.leads = True
-        self.view = FrozenView(server, api, "ns", print)
+        self.view = FrozenView(server, api, "ns", print, print)
         self.grace = GracePeriods(60)
         self.capabilities = Capabilities(server, api)
         self.publisher = Publisher(server, api, self.view, self._deadline)
@@ -133,7 +133,7 @@ def test_where_taints_are_dropped_the_device_leaves_until_the_gate_is_switched_o
     assert set(world.devices()) == {"gpu-1"}
 
     world.server.admit = change_devices(id)
-    world.capabilities.forget()
+    assert world.capabilities.look_again() == {"n"}
     world.reconcile()
 
     assert world.devices()["gpu-0"]["taints"]
@@ -142,7 +142,7 @@ def test_where_taints_are_dropped_the_device_leaves_until_the_gate_is_switched_o
 def test_servers_that_disagree_about_taints_cause_no_loop(world):
     world.server.admit = change_devices(drop_taints, in_dry_runs=False)
     world.report(faults=[xid("GPU-0")])
-    with pytest.raises(TaintsDropped):
+    with pytest.raises(FieldsDropped):
         world.reconcile()
 
     for _ in range(3):

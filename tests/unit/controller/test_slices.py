@@ -40,6 +40,8 @@ def test_a_slice_equals_the_one_that_nvidias_driver_published():
     [ours] = pool(*gpus, node_uid=theirs["metadata"]["ownerReferences"][0]["uid"])
 
     sent = ours.to_json(V1, 1)
+    for device in sent["spec"]["devices"]:
+        assert device["attributes"].pop("sharingStrategy") == {"string": "None"}
     assert sent["spec"] == theirs["spec"]
     assert sent["metadata"]["ownerReferences"] == theirs["metadata"]["ownerReferences"]
 

@@ -1,0 +1,1 @@
+"""Which devices are shared among claims, and in what shape."""

@@ -1,0 +1,149 @@
+"""The shape of each device of one node: a pure function of policies, labels and allocations."""
+
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
+
+from controller.reasons import ControllerReason
+from controller.sharing.holdings import Holding
+from controller.sharing.policies import CONFIG_MAP, Policies
+from dra_driver.models.gpu_node import DeviceSharing
+from dra_driver.models.inventory import Device, Inventory
+from dra_driver.models.policies import CONFIG_LABEL, first_match
+from dra_driver.models.shapes import Shape, is_volta_or_later, most_clients
+from dra_driver.problems import Problem
+
+# A "part" that is the whole GPU, in the usual class. It exempts devices from a later policy.
+_UNSHARED = Shape(strategy="TimeSlicing", replicas=1)
+
+
+@dataclass
+class Decision:
+    # By device name. For a withheld device, what its running claims were given.
+    sharing: dict[str, DeviceSharing] = field(default_factory=dict)
+    withheld: set[str] = field(default_factory=set)
+    notices: list[Problem] = field(default_factory=list)
+
+
+def decide(
+    inventory: Inventory,
+    *,
+    policies: Policies,
+    labels: Mapping[str, str],
+    holdings: Set[Holding],
+    earlier: Mapping[str, DeviceSharing],
+    has_consumable_capacity: Callable[[], bool],
+) -> Decision:
+    """`earlier` is the last decision's `sharing`. The callable is asked only if it matters."""
+    decision = Decision(notices=list(_policy_notices(policies, labels)))
+    for name, device in sorted(inventory.devices.items()):
+        before = earlier.get(name)
+        wanted = before if policies.mistake else _by_policy(policies, labels, device)
+        if wanted and (obstacle := _obstacle(wanted, device, has_consumable_capacity)):
+            wanted = None
+            if obstacle not in decision.notices:
+                decision.notices.append(obstacle)
+        held = {it.shape for it in holdings if it.device == name}
+        if notice := _in_the_way(name, wanted, before, held):
+            decision.withheld.add(name)
+            decision.notices.append(notice)
+            wanted = before if before and before.shape in held else None
+        if wanted:
+            decision.sharing[name] = wanted
+    return decision
+
+
+def _by_policy(
+    policies: Policies, labels: Mapping[str, str], device: Device
+) -> DeviceSharing | None:
+    policy = first_match(policies.rules, labels, device)
+    if policy is None or (policy.shape == _UNSHARED and not policy.device_class_name):
+        return None
+    return DeviceSharing(
+        device=device.name,
+        policy=policy.name,
+        shape=policy.shape,
+        device_class_name=policy.device_class_name,
+        multi_user=policy.multi_user,
+        shm_mib=policy.shm_size,
+    )
+
+
+def _policy_notices(policies: Policies, labels: Mapping[str, str]) -> Iterator[Problem]:
+    if policies.mistake:
+        yield Problem(
+            ControllerReason.POLICIES_INVALID,
+            f"devices keep their shapes, as the ConfigMap {CONFIG_MAP} cannot be read: "
+            f"{policies.mistake}",
+            "correct the Helm value sharingPolicies, and run helm upgrade",
+        )
+        return
+    known = {it.node_selector.get(CONFIG_LABEL) for it in policies.rules}
+    if (named := labels.get(CONFIG_LABEL)) and named not in known:
+        choices = ", ".join(sorted(filter(None, known)))
+        yield Problem(
+            ControllerReason.UNKNOWN_CONFIG,
+            f"the node's label {CONFIG_LABEL}={named} names no sharing policy",
+            f"set the label to one of {choices}, or remove it"
+            if choices
+            else "turn the device plugin's config into policies with `gpu-dra convert`, "
+            "or remove the label",
+        )
+
+
+def _obstacle(
+    wanted: DeviceSharing, device: Device, has_consumable_capacity: Callable[[], bool]
+) -> Problem | None:
+    if wanted.shape.strategy != "MPS":
+        return None
+    whole = f"{device.name} is given out whole, not as the policy {wanted.policy} says"
+    if not is_volta_or_later(device):
+        return Problem(
+            ControllerReason.CANNOT_SHARE,
+            f"{whole}: before Volta, MPS has no limits",
+            "share this GPU with the strategy TimeSlicing",
+        )
+    if (wanted.shape.replicas or 0) > (most := most_clients(device)):
+        return Problem(
+            ControllerReason.CANNOT_SHARE,
+            f"{whole}: MPS takes {most} clients on it, not {wanted.shape.replicas}",
+            f"set replicas to {most} or less",
+        )
+    if wanted.shape.replicas is None and not has_consumable_capacity():
+        return Problem(
+            ControllerReason.NO_CONSUMABLE_CAPACITY,
+            f"the devices of the policy {wanted.policy} are given out whole, as the cluster "
+            "cannot count shares of any size",
+            "give the policy a number of replicas, or switch on the Kubernetes feature gate "
+            "DRAConsumableCapacity",
+        )
+    return None
+
+
+def _in_the_way(
+    name: str, wanted: DeviceSharing | None, before: DeviceSharing | None, held: Set[Shape | None]
+) -> Problem | None:
+    shape = wanted.shape if wanted else None
+    if others := sorted(_words(it) for it in held if it != shape):
+        why = f"it is to be {_words(shape)}, but is still in use {others[0]}"
+    elif held and wanted and before and _needs_new_daemon(before, wanted):
+        why = "its policy's multiUser or shmSize changed, and its MPS daemon is still in use"
+    else:
+        return None
+    return Problem(
+        ControllerReason.SHAPE_CHANGING,
+        f"{name} takes no new claims: {why}",
+        "it returns once its pods have ended; `kubectl gpu status` lists them",
+    )
+
+
+def _needs_new_daemon(before: DeviceSharing, wanted: DeviceSharing) -> bool:
+    differs = (before.multi_user, before.shm_mib) != (wanted.multi_user, wanted.shm_mib)
+    return differs and before.shape == wanted.shape and wanted.shape.strategy == "MPS"
+
+
+def _words(shape: Shape | None) -> str:
+    if shape is None:
+        return "whole"
+    if shape.replicas is None:
+        return "in MPS shares of any size"
+    return f"in {shape.replicas} {'MPS' if shape.strategy == 'MPS' else 'time-sliced'} parts"
