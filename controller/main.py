@@ -31,9 +31,8 @@ def main() -> int:
         ready=controller.is_ready,
         live=controller.is_live,
     )
-    registry = controller.metrics.registry
     try:
-        with probes, serve_metrics(settings.metrics_endpoint, settings.metrics_path, registry):
+        with probes, serve_metrics(settings.metrics, controller.metrics.registry):
             controller.run(stop)
     except OSError as error:
         log.error("%s", error)

@@ -11,4 +11,5 @@ class ControllerReason(Reason):
     UNKNOWN_CONFIG = "UnknownSharingConfig"
     CANNOT_SHARE = "CannotShare"
     NO_CONSUMABLE_CAPACITY = "NoConsumableCapacity"
+    NO_PARTITIONABLE_DEVICES = "NoPartitionableDevices"
     SHAPE_CHANGING = "ShapeChanging"

@@ -77,7 +77,7 @@ class Reconciler:
             labels=facts.node.labels,
             holdings=self._view.holdings(facts.name),
             earlier={it.device: it for it in facts.gpu_node.ours.sharing},
-            has_consumable_capacity=lambda: has(Feature.CONSUMABLE_CAPACITY),
+            has=has,
         )
         self._record(facts, decision)
         wanted = plan_pool(
@@ -85,8 +85,8 @@ class Reconciler:
             node_uid,
             status,
             use_taints=bool(status.faults) and has(Feature.TAINTS),
-            sharing=decision.sharing,
-            withheld=decision.withheld,
+            decision=decision,
+            counters_apart=self._capabilities.counters_stand_apart,
         )
         changes = self._publisher.plan(facts.name, wanted, stored)
         if not (changes.replace or changes.delete or (changes.create and may_restore)):

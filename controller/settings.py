@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from controller.running.leader import LeaseTimes
-from dra_driver.settings import Endpoint, Options
+from dra_driver.settings import MetricsEndpoint, Options, metrics_endpoint
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _PART = r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)"
@@ -20,8 +20,7 @@ class Settings:
     identity: str
     healthcheck_address: str
     healthcheck_port: int
-    metrics_endpoint: Endpoint | None
-    metrics_path: str
+    metrics: MetricsEndpoint | None
     log_verbosity: int
     withdraw_after_seconds: float
     discovery_interval_seconds: float
@@ -63,8 +62,7 @@ def read_settings(arguments: Sequence[str] | None = None) -> Settings:
         identity=given.pod_name or f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}",
         healthcheck_address=given.healthcheck_address,
         healthcheck_port=given.healthcheck_port,
-        metrics_endpoint=given.http_endpoint,
-        metrics_path=given.metrics_path,
+        metrics=metrics_endpoint(given),
         log_verbosity=given.log_verbosity,
         withdraw_after_seconds=given.withdraw_after,
         discovery_interval_seconds=given.discovery_interval,

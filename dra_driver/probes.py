@@ -35,10 +35,6 @@ def serve_probes(
 def serve_http(
     address: str, port: int, routes: Mapping[str, Callable[[], Reply]]
 ) -> Iterator[None]:
-    """An empty address means all of them, IPv4 and IPv6."""
-    if not address:
-        address = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
-
     class Handler(BaseHTTPRequestHandler):
         timeout = 30
 
@@ -58,11 +54,6 @@ def serve_http(
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         allow_reuse_address = True
         daemon_threads = True
-
-        def server_bind(self) -> None:
-            if address == "::":
-                self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            super().server_bind()
 
     try:
         server = Server((address, port), Handler)

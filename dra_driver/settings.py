@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from dra_driver import __version__
 
 
-class Endpoint(NamedTuple):
+class MetricsEndpoint(NamedTuple):
     address: str
     port: int
+    path: str
 
 
 class Options(argparse.ArgumentParser):
@@ -65,11 +66,19 @@ class Options(argparse.ArgumentParser):
         self.option("LOG_VERBOSITY", "6 or more logs every step", default="4", parse=int)
 
 
-def _endpoint(text: str) -> Endpoint:
+def metrics_endpoint(given: argparse.Namespace) -> MetricsEndpoint | None:
+    """With no address of its own it takes that of the probes, which in a pod is the pod's."""
+    if given.http_endpoint is None:
+        return None
+    address, port = given.http_endpoint
+    return MetricsEndpoint(address or given.healthcheck_address, port, given.metrics_path)
+
+
+def _endpoint(text: str) -> tuple[str, int]:
     address, colon, port = text.rpartition(":")
     if not (colon and port.isdecimal() and int(port) < 2**16):
         raise ValueError("must be like :8080 or 127.0.0.1:8080")
-    return Endpoint(address.strip("[]"), int(port))
+    return address.strip("[]"), int(port)
 
 
 def boolean(text: str) -> bool:

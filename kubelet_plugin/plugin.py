@@ -54,7 +54,11 @@ class Plugin:
         )
         self._reporter = Reporter(client, self._events, self._cluster.gpu_node)
         self._monitor = HardwareMonitor(
-            settings.driver, settings.health, settings.plugin_folder, self._hardware_changed
+            settings.driver,
+            settings.health,
+            settings.plugin_folder,
+            self._hardware_changed,
+            dynamic_mig=settings.dynamic_mig,
         )
         self._nodes = DeviceNodes(settings.driver.host_root, settings.alt_proc_devices)
 

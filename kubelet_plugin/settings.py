@@ -8,12 +8,12 @@ from pathlib import Path, PurePosixPath
 from dra_driver.driver_root import DriverLocation
 from dra_driver.models.quantity import MIB, parse_quantity
 from dra_driver.names import DRIVER_NAME
-from dra_driver.settings import Options, boolean, comma_list
+from dra_driver.settings import MetricsEndpoint, Options, boolean, comma_list, metrics_endpoint
 from kubelet_plugin.hardware.health import HealthPolicy
 from kubelet_plugin.mps.manifests import PodSettings
 from kubelet_plugin.planning.facts import Rules
 
-_GATES = ("MPSSupport", "TimeSlicingSettings", "NVMLDeviceHealthCheck")
+_GATES = ("MPSSupport", "TimeSlicingSettings", "NVMLDeviceHealthCheck", "DynamicMIG")
 # On by default in NVIDIA's driver, and about ComputeDomains alone.
 _IDLE_GATES = ("IMEXDaemonsWithDNSNames", "ComputeDomainCliques", "CrashOnNVLinkFabricErrors")
 
@@ -33,7 +33,9 @@ class Settings:
     rules: Rules
     daemon_pod: PodSettings
     health: HealthPolicy
+    dynamic_mig: bool
     allow_device_plugin: bool
+    metrics: MetricsEndpoint | None
     healthcheck_address: str
     healthcheck_port: int
     log_verbosity: int
@@ -41,7 +43,7 @@ class Settings:
 
 def read_settings(arguments: Sequence[str] | None = None) -> Settings:
     given = _options().parse_args(arguments)
-    gates = dict.fromkeys(_GATES, True) | given.feature_gates
+    gates = dict.fromkeys(_GATES, True) | {"DynamicMIG": False} | given.feature_gates
     in_a_pod = Path("/host-root").is_dir()
     return Settings(
         node_name=given.node_name,
@@ -77,7 +79,9 @@ def read_settings(arguments: Sequence[str] | None = None) -> Settings:
             fatal_xids=given.additional_fatal_xids,
             hold_down_seconds=given.health_hold_down_seconds,
         ),
+        dynamic_mig=gates["DynamicMIG"],
         allow_device_plugin=given.allow_device_plugin,
+        metrics=metrics_endpoint(given),
         healthcheck_address=given.healthcheck_address,
         healthcheck_port=given.healthcheck_port,
         log_verbosity=given.log_verbosity,
@@ -119,7 +123,7 @@ def _options() -> Options:
             default=f"/var/lib/kubelet/{folder}",
             parse=_path,
         )
-    add("FEATURE_GATES", f"Name=false for any of {', '.join(_GATES)}", default="", parse=_gates)
+    add("FEATURE_GATES", f"Name=true or false, for {', '.join(_GATES)}", default="", parse=_gates)
     add("MPS_SHM_SIZE", "the default and largest /dev/shm under MPS", default="50%", parse=_shm)
     add("ALLOW_DEVICE_PLUGIN", "offer GPUs beside a device plugin", default="false", parse=boolean)
     add("ADDITIONAL_XIDS_TO_IGNORE", "XIDs that are no fault", default="", parse=_xids)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from controller.reasons import ControllerReason
 from controller.sharing.holdings import Holding
 from controller.sharing.policies import CONFIG_MAP, Policies
+from controller.slices.features import Feature
 from dra_driver.models.gpu_node import DeviceSharing
 from dra_driver.models.inventory import Device, Inventory
 from dra_driver.models.policies import CONFIG_LABEL, first_match
@@ -14,6 +15,12 @@ from dra_driver.problems import Problem
 
 # A "part" that is the whole GPU, in the usual class. It exempts devices from a later policy.
 _UNSHARED = Shape(strategy="TimeSlicing", replicas=1)
+_NO_COUNTERS = Problem(
+    ControllerReason.NO_PARTITIONABLE_DEVICES,
+    "only the MIG devices that exist are offered, as the cluster cannot count overlapping ones",
+    "switch on the Kubernetes feature gate DRAPartitionableDevices, or set the Helm value "
+    "featureGates.DynamicMIG to false",
+)
 
 
 @dataclass
@@ -21,7 +28,13 @@ class Decision:
     # By device name. For a withheld device, what its running claims were given.
     sharing: dict[str, DeviceSharing] = field(default_factory=dict)
     withheld: set[str] = field(default_factory=set)
+    carvable: set[str] = field(default_factory=set)  # GPUs, offered as partitionable devices
+    allocated_whole: frozenset[str] = frozenset()
     notices: list[Problem] = field(default_factory=list)
+
+    def note(self, notice: Problem) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
 
 
 def decide(
@@ -31,24 +44,36 @@ def decide(
     labels: Mapping[str, str],
     holdings: Set[Holding],
     earlier: Mapping[str, DeviceSharing],
-    has_consumable_capacity: Callable[[], bool],
+    has: Callable[[Feature], bool],
 ) -> Decision:
-    """`earlier` is the last decision's `sharing`. The callable is asked only if it matters."""
-    decision = Decision(notices=list(_policy_notices(policies, labels)))
+    """`earlier` is the last decision's `sharing`. `has` is asked only where it matters."""
+    decision = Decision(
+        allocated_whole=frozenset(it.device for it in holdings if it.shape is None),
+        notices=list(_policy_notices(policies, labels)),
+    )
     for name, device in sorted(inventory.devices.items()):
+        if device.mig and device.mig.carved:
+            continue  # it belongs to one claim, and goes with it
         before = earlier.get(name)
         wanted = before if policies.mistake else _by_policy(policies, labels, device)
-        if wanted and (obstacle := _obstacle(wanted, device, has_consumable_capacity)):
+        if wanted and (obstacle := _obstacle(wanted, device, has)):
             wanted = None
-            if obstacle not in decision.notices:
-                decision.notices.append(obstacle)
+            decision.note(obstacle)
         held = {it.shape for it in holdings if it.device == name}
+        if wanted and any(it.device.startswith(f"{name}-mig-") for it in holdings):
+            held.add(None)  # allocated, and about to be carved
         if notice := _in_the_way(name, wanted, before, held):
             decision.withheld.add(name)
-            decision.notices.append(notice)
+            decision.note(notice)
             wanted = before if before and before.shape in held else None
         if wanted:
             decision.sharing[name] = wanted
+    for gpu in inventory.gpus:
+        if gpu.partitioning and gpu.name not in decision.sharing.keys() | decision.withheld:
+            if has(Feature.COUNTERS):
+                decision.carvable.add(gpu.name)
+            else:
+                decision.note(_NO_COUNTERS)
     return decision
 
 
@@ -91,7 +116,7 @@ def _policy_notices(policies: Policies, labels: Mapping[str, str]) -> Iterator[P
 
 
 def _obstacle(
-    wanted: DeviceSharing, device: Device, has_consumable_capacity: Callable[[], bool]
+    wanted: DeviceSharing, device: Device, has: Callable[[Feature], bool]
 ) -> Problem | None:
     if wanted.shape.strategy != "MPS":
         return None
@@ -108,7 +133,7 @@ def _obstacle(
             f"{whole}: MPS takes {most} clients on it, not {wanted.shape.replicas}",
             f"set replicas to {most} or less",
         )
-    if wanted.shape.replicas is None and not has_consumable_capacity():
+    if wanted.shape.replicas is None and not has(Feature.CONSUMABLE_CAPACITY):
         return Problem(
             ControllerReason.NO_CONSUMABLE_CAPACITY,
             f"the devices of the policy {wanted.policy} are given out whole, as the cluster "

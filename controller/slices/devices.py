@@ -17,6 +17,9 @@ def describe_device(device: Device, inventory: Inventory, faults: Iterable[Fault
     """In the shape of resource.k8s.io/v1. Each fault becomes a taint."""
     attributes = _attributes(device, inventory)
     amounts = _mig_amounts(device.mig) if device.mig else {"memory": device.gpu.memory_bytes}
+    if device.mig and not device.on_demand:
+        first, size = max(0, device.mig.placement_start), device.mig.placement_size
+        amounts |= {f"memorySlice{first + n}": 1 for n in range(min(size, _MAX_ENTRIES))}
     known = [(name, amount) for name, amount in amounts.items() if amount is not None]
     capacity = {
         name: {"value": canonical_quantity(amount)}
@@ -52,10 +55,11 @@ def _attributes(device: Device, inventory: Inventory) -> Json:
     gpu, mig = device.gpu, device.mig
     strings = {
         "type": "mig" if mig else "gpu",
-        "uuid": device.uuid,
+        "uuid": None if device.on_demand else device.uuid,
         "sharingStrategy": "None",
         "parentUUID": gpu.uuid if mig else None,
         "profile": mig.profile if mig else None,
+        "nvlinkGroup": None if mig else gpu.nvlink_group,
         "productName": gpu.product_name,
         "brand": gpu.brand,
         "architecture": gpu.architecture,
@@ -76,7 +80,6 @@ def _attributes(device: Device, inventory: Inventory) -> Json:
 
 
 def _mig_amounts(mig: MigDevice) -> dict[str, int | None]:
-    start, size = max(0, mig.placement_start), min(mig.placement_size, _MAX_ENTRIES)
     return {
         "memory": None if mig.memory_bytes is None else mig.memory_bytes // _MIB * _MIB,
         "multiprocessors": mig.multiprocessors,
@@ -85,7 +88,7 @@ def _mig_amounts(mig: MigDevice) -> dict[str, int | None]:
         "encoders": mig.encoders,
         "jpegEngines": mig.jpeg_engines,
         "ofaEngines": mig.ofa_engines,
-    } | {f"memorySlice{index}": 1 for index in range(start, start + size)}
+    }
 
 
 def _taints(faults: Iterable[Fault]) -> list[Json]:

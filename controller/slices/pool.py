@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 
+from controller.sharing.decision import Decision
 from controller.slices.devices import describe_device
 from controller.slices.features import DEVICE_FIELDS, Feature
+from controller.slices.partitions import SliceContent, pack, plan_partitions
 from controller.slices.shares import describe_shares
 from dra_driver.kube.client import Json
-from dra_driver.models.gpu_node import DeviceSharing, GpuNodeStatus
+from dra_driver.models.gpu_node import GpuNodeStatus
 from dra_driver.names import DRIVER_NAME
 from dra_driver.removal.marks import PART_OF, PART_OF_LABEL
 
@@ -77,34 +78,50 @@ def plan_pool(
     status: GpuNodeStatus,
     *,
     use_taints: bool,
-    sharing: Mapping[str, DeviceSharing] | None = None,
-    withheld: Set[str] = frozenset(),
+    decision: Decision | None = None,
+    counters_apart: bool = False,
 ) -> tuple[Slice, ...]:
     """A faulty device is tainted, or else left out. A node with no device has no slice."""
-    devices = []
+    decision, inventory = decision or Decision(), status.inventory
+    devices: list[Json] = []
+    carvable = []
     # NVML's order can change across boots; sorting avoids a needless update. Length first
     # puts gpu-2 before gpu-10, and the scheduler takes the first device that fits.
-    for device in sorted(
-        status.inventory.devices.values(), key=lambda it: (len(it.gpu.name), it.name)
-    ):
-        faults = [fault for fault in status.faults if fault.affects(device)]
-        if device.name in withheld or (faults and not use_taints):
-            continue
-        if sharing and (shared := sharing.get(device.name)):
-            devices += describe_shares(device, status.inventory, faults, shared)
-        else:
-            devices.append(describe_device(device, status.inventory, faults))
+    for gpu in sorted(inventory.gpus, key=lambda it: (len(it.name), it.name)):
+        existing = [it for it in gpu.devices if not (it.mig and it.mig.carved)]
+        if gpu.name in decision.carvable:
+            allocated = decision.allocated_whole
+            parts = plan_partitions(gpu, status.faults, use_taints=use_taints, allocated=allocated)
+            assert parts is not None
+            offers = [
+                describe_device(it.device, inventory, it.faults)
+                | {"consumesCounters": [it.consumes]}
+                for it in parts.offers
+            ]
+            carvable.append((parts.counter_set, offers))
+            existing = list(parts.static)
+        for device in sorted(existing, key=lambda it: it.name):
+            faults = [fault for fault in status.faults if fault.affects(device)]
+            if device.name in decision.withheld or (faults and not use_taints):
+                continue
+            if shared := decision.sharing.get(device.name):
+                devices += describe_shares(device, inventory, faults, shared)
+            else:
+                devices.append(describe_device(device, inventory, faults))
     size = _MAX_DEVICES_WITH_TAINTS if any("taints" in it for it in devices) else _MAX_DEVICES
-    groups = [tuple(devices[start : start + size]) for start in range(0, len(devices), size)]
+    contents = [
+        SliceContent(tuple(devices[start : start + size])) for start in range(0, len(devices), size)
+    ] + pack(carvable, counters_apart=counters_apart)
     return tuple(
         Slice(
             name=slice_name(node_name, index),
             node_name=node_name,
             node_uid=node_uid,
-            slice_count=len(groups),
-            devices=group,
+            slice_count=len(contents),
+            devices=content.devices,
+            counter_sets=content.counter_sets,
         )
-        for index, group in enumerate(groups)
+        for index, content in enumerate(contents)
     )
 
 

@@ -31,13 +31,13 @@ def gpu_node_status(
     pod: PluginPod | None,
 ) -> GpuNodeStatus:
     inventory = hardware.inventory or Inventory()
-    if inventory.devices:
+    if inventory.offers:
         problems = blocking + hardware.problems + warnings
     else:
         problems = hardware.problems + blocking + warnings
     return GpuNodeStatus(
-        ready=bool(inventory.devices) and not blocking,
-        reason=problems[0].reason if problems else "Ready" if inventory.devices else "",
+        ready=bool(inventory.offers) and not blocking,
+        reason=problems[0].reason if problems else "Ready" if inventory.offers else "",
         problems=tuple(Problem(str(p.reason), p.message, p.remedy) for p in problems),
         gpu_count=len(inventory.gpus),
         driver_root=str(hardware.files.root.host_path) if hardware.files else None,
