@@ -37,7 +37,7 @@ def _no_space_is_fine():
 
 @contextlib.contextmanager
 def small_disk(bench, folder):
-    """Restarts the plugin with an empty tmpfs at `folder`, and ends with a reboot, which drops it."""
+    """Restarts the plugin with an empty tmpfs at `folder`. A reboot drops it at the end."""
     machine = bench.node.machine
     bench.kill()
     machine.mount_tmpfs(machine.on_disk(folder), "size=1m,nr_inodes=200")
