@@ -11,20 +11,27 @@ from tests.rig.vm.host import prepare_host
 from tests.rig.vm.node import seeded_disk, virtual_node
 from tests.rig.vm.workloads import workload_images
 
-# On Talos the plugin has to find the driver by itself.
-VALUES_FILES = {"gke-ubuntu": [CHECKOUT / "tests/inputs/gke-values.yaml"], "talos-1.13": []}
+VALUES = CHECKOUT / "tests/e2e/values"
+VALUES_FILES = {
+    "gke-ubuntu": [CHECKOUT / "tests/inputs/gke-values.yaml", VALUES / "gke-ubuntu.yaml"],
+    # The plugin has to find this driver by itself.
+    "talos-1.13": [],
+}
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Boot each node once, and allow for the first test, which may have to build everything."""
     places = [place for place, item in enumerate(items) if "driver" in _parameters(item)]
-    ours = sorted(
-        (items[place] for place in places), key=lambda i: (_parameters(i)["driver"], i.path)
-    )
+    ours = sorted((items[place] for place in places), key=_running_order)
     for place, item in zip(places, ours, strict=True):
         item.add_marker(pytest.mark.timeout(3600))
         items[place] = item
+
+
+def _running_order(item):
+    # The lifecycle tests leave their node drained.
+    return _parameters(item)["driver"], item.path.stem == "test_lifecycle", item.path
 
 
 def _parameters(item):
@@ -67,10 +74,10 @@ def driver(request, images, say, tmp_path_factory):
     gpus = [a100(minor=minor) for minor in MINORS]
     labels = {"nvidia.com/gpu.present": "true"}
     with virtual_node(folder, layout=layout, gpus=gpus, images=images, labels=labels) as node:
-        driver = Driver(node, VALUES_FILES[layout])
+        driver = Driver(node, [VALUES / "common.yaml", *VALUES_FILES[layout]])
         try:
-            driver.install()
-        except TimeoutError as error:
+            driver.install(TAGS[0])
+        except (TimeoutError, AssertionError) as error:
             error.add_note(driver.describe())
             raise
         yield driver

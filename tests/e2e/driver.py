@@ -4,6 +4,7 @@ import pytest
 
 from dra_driver import names
 from tests.rig.cluster.waiting import wait_for
+from tests.rig.cluster.workloads import is_ready
 from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.vm.driver_image import REPOSITORY
 from tests.rig.vm.node import NAME, PATIENCE_SECONDS
@@ -14,6 +15,7 @@ TAGS = ("first", "second")
 PLUGIN_FOLDER = f"/var/lib/kubelet/plugins/{names.DRIVER_NAME}"
 # Of the node's GPUs. A device node is named after the minor number, which need not be the index.
 MINORS = (2, 0, 1)
+EXCLUSIVE_PROCESS = 3
 
 
 def on_nodes(*layouts):
@@ -25,33 +27,21 @@ def eventually(condition, what):
     return wait_for(condition, what, PATIENCE_SECONDS, interval_seconds=0.5)
 
 
-def is_ready(pod):
-    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
-    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
-
-
 class Driver:
     def __init__(self, node, values_files):
         self.node = node
         self.control_plane = node.control_plane
         self.api = node.control_plane.api
         self._values_files = values_files
-        self.settings = {
-            "image.repository": REPOSITORY,
-            "image.tag": TAGS[0],
-            "controller.replicas": 1,
-            "health.holdDownSeconds": 5,
-        }
 
-    def install(self, changes=None):
-        """Install the chart, or upgrade it with these changes to its values."""
-        self.settings |= changes or {}
+    def install(self, tag):
+        """Install the chart with the image of this tag, or upgrade it to that."""
         self.control_plane.create_namespace(NAMESPACE, privileged=True)
         self.control_plane.helm(
             *("upgrade", "--install", RELEASE, CHECKOUT / "charts/gpu-dra-driver"),
             f"--namespace={NAMESPACE}",
             *(f"--values={path}" for path in self._values_files),
-            *(f"--set={name}={value}" for name, value in self.settings.items()),
+            f"--set=image.repository={REPOSITORY},image.tag={tag}",
         )
         self.wait_until_serving()
 
@@ -70,7 +60,9 @@ class Driver:
         return (
             status.get("observedGeneration") == owner["metadata"]["generation"]
             and status.get("updatedReplicas", status.get("updatedNumberScheduled")) == 1
-            and [is_ready(pod) for pod in pods] == [True]
+            and len(pods) == 1
+            and is_ready(pods[0])
+            and "deletionTimestamp" not in pods[0]["metadata"]
         )
 
     def pods(self, component):
@@ -83,6 +75,11 @@ class Driver:
     def daemon_pod(self):
         (pod,) = self.pods(names.MPS_COMPONENT)
         return pod
+
+    def daemon_process(self):
+        """Changes if the control daemon is started again."""
+        pid = self.node.machine.run(f"cat {PLUGIN_FOLDER}/daemons/*/pipe/*.pid")
+        return self.daemon_pod()["metadata"]["uid"], int(pid)
 
     def log(self, pod, *options):
         arguments = ("logs", f"--namespace={NAMESPACE}", pod["metadata"]["name"], *options)

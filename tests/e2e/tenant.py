@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 import yaml
 
-from tests.e2e.driver import eventually, is_ready
+from tests.e2e.driver import eventually
+from tests.rig.cluster import manifests
+from tests.rig.cluster.workloads import is_ready
 from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.vm import workloads
 
@@ -16,6 +18,7 @@ NOT_ROOT = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
 }
+EXAMPLE_LIMITS = (50, "10G")
 _numbers = itertools.count(1)
 
 
@@ -41,17 +44,13 @@ def container(name, image=workloads.DEBIAN, request=None):
 
 def whole_gpu_pod(name, *containers):
     """A claim with a GPU for each request that the containers name, and their pod."""
-    requests = [
-        {"name": claim["request"], "exactly": {"deviceClassName": "gpu.nvidia.com"}}
-        for each in containers
-        for claim in each["resources"]["claims"]
-    ]
-    claim = {
-        "apiVersion": "resource.k8s.io/v1",
-        "kind": "ResourceClaim",
-        "metadata": {"name": name},
-        "spec": {"devices": {"requests": requests}},
-    }
+    claims = [claim for each in containers for claim in each["resources"]["claims"]]
+    requests = [manifests.request(claim["request"]) for claim in claims]
+    return claim_and_pod(name, requests, containers)
+
+
+def claim_and_pod(name, requests, containers):
+    claim = manifests.claim(name, requests=requests)
     spec = {
         "terminationGracePeriodSeconds": 1,
         "resourceClaims": [{"name": "gpus", "resourceClaimName": name}],
@@ -74,11 +73,11 @@ class Tenant:
         self.driver = driver
         self.namespace = namespace
 
-    def start(self, *manifests):
+    def start(self, *objects):
         """Create these objects, and wait for the last, which is a pod, to be Ready."""
-        for manifest in manifests:
+        for manifest in objects:
             self.driver.api.create(manifest, self.namespace)
-        pod = Pod(self, manifests[-1]["metadata"]["name"])
+        pod = Pod(self, objects[-1]["metadata"]["name"])
         eventually(lambda: is_ready(pod.read()), f"the pod {pod.name} to be Ready")
         return pod
 
@@ -92,6 +91,7 @@ class Tenant:
 class Pod:
     def __init__(self, tenant, name):
         self.name = name
+        self.tenant = tenant
         self._driver = tenant.driver
         self._namespace = tenant.namespace
 
@@ -120,6 +120,14 @@ class Pod:
 
     def output(self, container_name, script):
         return self.run(container_name, "sh", "-ec", script).stdout.strip()
+
+    def start_mps_server(self, container_name):
+        """Call cuInit, and wait for the server that the daemon starts for this first client."""
+        driver, daemon = self._driver, self._driver.daemon_pod()
+        assert "Starting new server" not in driver.log(daemon)
+        self.run(container_name, "cuda-client", "init")
+        # With no GPU this is as far as the real server gets, once it has loaded the real libcuda.
+        eventually(lambda: "no CUDA-capable device is detected" in driver.log(daemon), "the server")
 
     def mps_limits(self, container_name):
         """The thread percentage and the memory limit, as the daemon tells them to a container."""

@@ -1,11 +1,13 @@
 """What CDI gives a container that is not root and has a read-only root, with no NVIDIA toolkit."""
 
+import json
 import re
 
 import pytest
 
 from tests.e2e.driver import MINORS, on_nodes
 from tests.e2e.tenant import container, new_tenant, whole_gpu_pod
+from tests.rig.fetch.nvidia import driver_files
 from tests.rig.vm import workloads
 
 pytestmark = on_nodes("gke-ubuntu", "talos-1.13")
@@ -78,3 +80,20 @@ def test_triton_finds_libcuda(driver, pod, name):
 
     for path in (f"{folder}/libcuda.so.1", f"{folder}/libcuda.so"):
         assert pod.output(name, f"cuda-client load {path}") == path
+
+
+def test_nvidias_hooks_run_for_containers_with_a_gpu_only_where_their_path_is_set(driver, pod):
+    calls = {name: [] for name in pod.containers()}
+    names = {id_.removeprefix("containerd://"): name for name, id_ in pod.container_ids().items()}
+    for line in driver.node.machine.run("cat /run/cdi-hook-calls").splitlines():
+        arguments, _, state = line.partition("\t")
+        if name := names.get(json.loads(state)["id"]):
+            calls[name].append(arguments)
+
+    hooks = [
+        f"enable-cuda-compat --host-driver-version={driver_files().version}",
+        f"update-ldcache --folder {pod.output('debian', 'echo $NVIDIA_CTK_LIBCUDA_DIR')}",
+    ]
+    # values/gke-ubuntu.yaml alone sets nvidiaCDIHookPath.
+    expected = hooks if driver.node.layout == "gke-ubuntu" else []
+    assert calls == {"debian": expected, "lib64": expected, "bystander": []}

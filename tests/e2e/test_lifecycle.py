@@ -1,39 +1,62 @@
-"""What happens to a node while an MPS pod runs on it."""
+"""What happens to a node while one MPS pod runs on it. The drain ends that pod, so it is last."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.driver import TAGS, eventually, is_ready, on_nodes
-from tests.e2e.tenant import container, mps_example, whole_gpu_pod
+from tests.e2e.driver import EXCLUSIVE_PROCESS, TAGS, eventually, on_nodes
+from tests.e2e.tenant import EXAMPLE_LIMITS, container, mps_example, new_tenant, whole_gpu_pod
+from tests.rig.cluster.workloads import is_ready
 from tests.rig.vm.node import NAME
 
 pytestmark = on_nodes("talos-1.13")
-LIMITS = (50, "10G")
-EXCLUSIVE_PROCESS = 3
 
 
-def processes(driver, pod):
-    """Changes if a client or the control daemon is started again."""
-    daemon_pid = driver.node.machine.run("cat /var/lib/kubelet/plugins/*/daemons/*/pipe/*.pid")
-    return pod.container_ids(), driver.daemon_pod()["metadata"]["uid"], daemon_pid
+@pytest.fixture(scope="module")
+def pod(driver):
+    """The MPS example, with clients that ignore SIGTERM and leave when they are told to."""
+    template, manifest = mps_example()
+    manifest["spec"] |= {"restartPolicy": "Always", "terminationGracePeriodSeconds": 600}
+    for each in manifest["spec"]["containers"]:
+        each["command"] = ["sh", "-c", "mkfifo /tmp/leave; read word < /tmp/leave"]
+    with new_tenant(driver) as tenant:
+        yield tenant.start(template, manifest)
+
+
+def tell_to_leave(pod, name):
+    # The container's end may kill this command before it has exited.
+    pod.run(name, "sh", "-c", "echo now > /tmp/leave", check=False)
 
 
 def slice_uids(driver):
     return {each["metadata"]["uid"] for each in driver.slices()}
 
 
-def assert_new_claims_work_and_nothing_is_left(driver, tenant):
-    pod = tenant.start(*whole_gpu_pod("later", container("user", request="gpu")))
-    assert pod.gpu_uuids()["gpu"] in pod.run("user", "nvidia-smi", "-L").stdout
-    tenant.delete_pods()
-    assert driver.traces_of_claims() == []
+def assert_a_new_claim_works(tenant):
+    later = tenant.start(*whole_gpu_pod("later", container("user", request="gpu")))
+    assert later.gpu_uuids()["gpu"] in later.output("user", "nvidia-smi -L")
 
 
-def test_a_kubelet_restart_disturbs_no_client(driver, tenant):
+def test_pods_come_back_by_themselves_after_a_reboot(driver, pod, tenant):
+    """kubernetes-sigs/dra-driver-nvidia-gpu#951"""
+    whole = tenant.start(*whole_gpu_pod("whole", container("user", request="gpu")))
+
+    driver.node.reboot()
+
+    def are_back():
+        statuses = [*pod.containers().values(), *whole.containers().values()]
+        return all(each["restartCount"] and "running" in each["state"] for each in statuses)
+
+    eventually(are_back, "the pods to run again")
+    driver.wait_until_serving()
+    assert pod.mps_limits("first") == pod.mps_limits("second") == EXAMPLE_LIMITS
+    assert driver.node.gpus.compute_mode(pod.gpu_uuids()["gpu"]) == EXCLUSIVE_PROCESS
+    assert whole.gpu_uuids()["gpu"] in whole.output("user", "nvidia-smi -L")
+
+
+def test_a_kubelet_restart_disturbs_no_client(driver, pod, tenant):
     """kubernetes-sigs/dra-driver-nvidia-gpu#330"""
-    pod = tenant.start(*mps_example())
-    before, old_slices = processes(driver, pod), slice_uids(driver)
+    before, old_slices = (pod.container_ids(), driver.daemon_process()), slice_uids(driver)
     plugin = driver.plugin_pod()["status"]["containerStatuses"][0]["containerID"]
 
     driver.node.restart_kubelet()
@@ -41,41 +64,26 @@ def test_a_kubelet_restart_disturbs_no_client(driver, tenant):
     # A kubelet that starts deletes its node's slices.
     eventually(lambda: slice_uids(driver) - old_slices, "new slices")
     driver.wait_until_serving()
-    assert pod.mps_limits("first") == LIMITS
-    assert processes(driver, pod) == before
-    assert_new_claims_work_and_nothing_is_left(driver, tenant)
+    assert_a_new_claim_works(tenant)
+    assert pod.mps_limits("first") == EXAMPLE_LIMITS
+    assert (pod.container_ids(), driver.daemon_process()) == before
     assert driver.plugin_pod()["status"]["containerStatuses"][0]["containerID"] == plugin
 
 
-def test_an_upgrade_disturbs_no_client(driver, tenant):
-    pod = tenant.start(*mps_example())
-    before = processes(driver, pod)
-    (new_tag,) = set(TAGS) - {driver.settings["image.tag"]}
+def test_an_upgrade_disturbs_no_client(driver, pod, tenant):
+    before = pod.container_ids(), driver.daemon_process()
 
-    driver.install({"image.tag": new_tag})
+    driver.install(TAGS[1])
 
-    assert driver.plugin_pod()["spec"]["containers"][0]["image"].endswith(f":{new_tag}")
-    assert pod.mps_limits("first") == LIMITS
-    assert processes(driver, pod) == before
-    assert_new_claims_work_and_nothing_is_left(driver, tenant)
+    assert driver.plugin_pod()["spec"]["containers"][0]["image"].endswith(f":{TAGS[1]}")
+    assert_a_new_claim_works(tenant)
+    assert pod.mps_limits("first") == EXAMPLE_LIMITS
+    assert (pod.container_ids(), driver.daemon_process()) == before
 
 
-@pytest.fixture
-def uncordon_afterwards(driver):
-    yield
-    driver.control_plane.kubectl("uncordon", NAME)
-    driver.wait_until_serving()
-
-
-def test_a_drain_finishes_and_the_daemon_outlasts_its_clients(driver, uncordon_afterwards, tenant):
-    template, manifest = mps_example()
-    # Clients that ignore SIGTERM, and leave when they are told to.
-    manifest["spec"]["terminationGracePeriodSeconds"] = 600
-    for each in manifest["spec"]["containers"]:
-        each["command"] = ["sh", "-c", "until [ -e /tmp/leave ]; do sleep 1; done"]
-    pod = tenant.start(template, manifest)
+def test_a_drain_finishes_and_the_daemon_outlasts_its_clients(driver, pod):
     eventually(lambda: is_ready(driver.daemon_pod()), "the daemon's pod to be Ready")
-    daemon = driver.daemon_pod()["metadata"]["uid"]
+    daemon = driver.daemon_process()
 
     with ThreadPoolExecutor(1) as pool:
         arguments = ("drain", NAME, "--ignore-daemonsets", "--force")
@@ -83,38 +91,15 @@ def test_a_drain_finishes_and_the_daemon_outlasts_its_clients(driver, uncordon_a
         eventually(
             lambda: "deletionTimestamp" in pod.read()["metadata"] or drain.done(), "eviction"
         )
-        assert pod.mps_limits("first") == LIMITS
-        pod.run("first", "touch", "/tmp/leave", check=False)
+        assert pod.mps_limits("first") == EXAMPLE_LIMITS
+        tell_to_leave(pod, "first")
         eventually(lambda: pod.run("first", "true", check=False).returncode, "a client to leave")
-        assert pod.mps_limits("second") == LIMITS
-        metadata = driver.daemon_pod()["metadata"]
-        assert (metadata["uid"], metadata.get("deletionTimestamp")) == (daemon, None)
-        pod.run("second", "touch", "/tmp/leave", check=False)
+        assert pod.mps_limits("second") == EXAMPLE_LIMITS
+        assert driver.daemon_process() == daemon
+        assert "deletionTimestamp" not in driver.daemon_pod()["metadata"]
+        tell_to_leave(pod, "second")
 
         assert f"node/{NAME} drained" in drain.result().stdout
 
     assert pod.read() is None
-    assert driver.traces_of_claims() == []
-
-
-def test_pods_come_back_by_themselves_after_a_reboot(driver, tenant):
-    """kubernetes-sigs/dra-driver-nvidia-gpu#951"""
-    template, manifest = mps_example()
-    manifest["spec"]["restartPolicy"] = "Always"
-    shared = tenant.start(template, manifest)
-    whole = tenant.start(*whole_gpu_pod("whole", container("user", request="gpu")))
-    uuids = {pod: pod.gpu_uuids()["gpu"] for pod in (shared, whole)}
-
-    driver.node.reboot()
-
-    def are_back():
-        statuses = [*shared.containers().values(), *whole.containers().values()]
-        return all(each["restartCount"] and "running" in each["state"] for each in statuses)
-
-    eventually(are_back, "the pods to run again")
-    assert shared.mps_limits("first") == shared.mps_limits("second") == LIMITS
-    assert driver.node.gpus.compute_mode(uuids[shared]) == EXCLUSIVE_PROCESS
-    assert uuids[whole] in whole.run("user", "nvidia-smi", "-L").stdout
-    driver.wait_until_serving()
-    tenant.delete_pods()
     assert driver.traces_of_claims() == []

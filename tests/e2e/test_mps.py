@@ -1,50 +1,57 @@
 """The MPS example, on driver roots that are read-only and have no shell."""
 
-from tests.e2e.driver import NAMESPACE, eventually, on_nodes
-from tests.e2e.tenant import NOT_ROOT, mps_example
+import pytest
+
+from tests.e2e.driver import EXCLUSIVE_PROCESS, NAMESPACE, on_nodes
+from tests.e2e.tenant import EXAMPLE_LIMITS, NOT_ROOT, mps_example, new_tenant
 
 pytestmark = on_nodes("gke-ubuntu", "talos-1.13")
-EXCLUSIVE_PROCESS = 3
 
 
-def test_both_containers_read_their_limits_from_the_daemon_and_nothing_is_left(driver, tenant):
+@pytest.fixture(scope="module")
+def pod(driver):
+    """Its second container is not root. The last test deletes it."""
+    template, manifest = mps_example()
+    manifest["spec"]["containers"][1]["securityContext"] = NOT_ROOT
+    with new_tenant(driver) as tenant:
+        yield tenant.start(template, manifest)
+
+
+def run_in_daemon_pod(driver, script):
+    target = (f"--namespace={NAMESPACE}", driver.daemon_pod()["metadata"]["name"])
+    return driver.control_plane.kubectl("exec", *target, "--", "sh", "-c", script, check=False)
+
+
+def test_both_containers_read_their_limits_from_the_daemon(driver, pod):
     """kubernetes-sigs/dra-driver-nvidia-gpu#469 and kubernetes-sigs/dra-driver-nvidia-gpu#605"""
-    pod = tenant.start(*mps_example())
-
-    assert pod.mps_limits("first") == (50, "10G")
-    assert pod.mps_limits("second") == (50, "10G")
+    assert pod.mps_limits("first") == pod.mps_limits("second") == EXAMPLE_LIMITS
     assert driver.node.gpus.compute_mode(pod.gpu_uuids()["gpu"]) == EXCLUSIVE_PROCESS
-    pod.run("first", "touch", "/dev/shm/from-a-client")
-    in_daemon_pod = driver.control_plane.kubectl(
-        *("exec", f"--namespace={NAMESPACE}", driver.daemon_pod()["metadata"]["name"], "--"),
-        *("sh", "-c", "ls /dev/shm; cd /driver-root; ls bin/sh usr/bin/sh; mkdir new"),
-        check=False,
-    )
-    assert "from-a-client" in in_daemon_pod.stdout.split()
-    assert in_daemon_pod.stderr.count("No such file or directory") == 2
-    assert "Read-only file system" in in_daemon_pod.stderr
+
+
+def test_the_daemons_driver_root_is_read_only_and_has_no_shell(driver, pod):
+    errors = run_in_daemon_pod(driver, "cd /driver-root; ls bin/sh usr/bin/sh; mkdir new").stderr
+
+    assert errors.count("No such file or directory") == 2
+    assert "Read-only file system" in errors
+
+
+def test_clients_and_daemon_share_dev_shm(driver, pod):
+    pod.run("second", "touch", "/dev/shm/from-a-client")
+
+    assert "from-a-client" in run_in_daemon_pod(driver, "ls /dev/shm").stdout.split()
+
+
+def test_a_cuda_client_that_is_not_root_makes_the_daemon_start_its_server(driver, pod):
+    """bottlerocket-os/bottlerocket#4673"""
+    pod.start_mps_server("second")
+
+    assert f"for user {NOT_ROOT['runAsUser']}" in driver.log(driver.daemon_pod())
+    assert pod.mps_limits("second") == EXAMPLE_LIMITS
+
+
+def test_nothing_is_left_once_the_pod_is_gone(driver, pod):
     assert driver.traces_of_claims()
 
-    tenant.delete_pods()
+    pod.tenant.delete_pods()
 
-    assert driver.traces_of_claims() == []
-
-
-def test_a_cuda_client_that_is_not_root_makes_the_daemon_start_its_server(driver, tenant):
-    """bottlerocket-os/bottlerocket#4673"""
-    template, manifest = mps_example()
-    manifest["spec"]["containers"] = [
-        manifest["spec"]["containers"][0] | {"securityContext": NOT_ROOT}
-    ]
-    pod = tenant.start(template, manifest)
-    daemon = driver.daemon_pod()
-    assert "Starting new server" not in driver.log(daemon)
-
-    pod.run("first", "cuda-client", "init")
-
-    # With no GPU this is as far as the real server gets, once it has loaded the real libcuda.
-    eventually(lambda: "no CUDA-capable device is detected" in driver.log(daemon), "the server")
-    assert "for user 1000" in driver.log(daemon)
-    assert pod.mps_limits("first") == (50, "10G")
-    tenant.delete_pods()
     assert driver.traces_of_claims() == []

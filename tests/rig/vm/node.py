@@ -22,6 +22,7 @@ PATIENCE_SECONDS = 600
 
 @dataclass(frozen=True)
 class VirtualNode:
+    layout: str
     control_plane: ControlPlane
     machine: Machine
     gpus: SimulatedGpus
@@ -62,7 +63,7 @@ def virtual_node(folder, *, layout, gpus, images, labels):
         address=network.API_ADDRESS,
         port=443,
         service_range=network.SERVICE_RANGE,
-        feature_gates={"ResourceHealthStatus": True},
+        feature_gates={"DRAConsumableCapacity": True, "ResourceHealthStatus": True},
         kubelets=[NAME],
     )
     _fetch_control_plane()
@@ -80,7 +81,7 @@ def virtual_node(folder, *, layout, gpus, images, labels):
             # The kubelet starts when its kubeconfig appears.
             kubeconfig = shutil.copy(control_plane.kubelet_kubeconfig(NAME), folder)
             shutil.move(kubeconfig, machine.share / "kubeconfig")
-            node = VirtualNode(control_plane, machine, simulated)
+            node = VirtualNode(layout, control_plane, machine, simulated)
             node.wait_until_ready()
             yield node
     finally:

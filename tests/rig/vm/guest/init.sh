@@ -14,6 +14,7 @@ for folder in /dev/shm /run /tmp; do
 done
 mkdir -p /run/rig /run/simulated-gpu /var/log
 ln -sfn /run /var/run
+touch /run/cdi-hook-calls
 for share in rig simulated-gpu; do
     mount -t 9p -o trans=virtio,version=9p2000.L,msize=524288,cache=none $share /run/$share
 done

@@ -3,6 +3,7 @@ kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 cgroupDriver: cgroupfs
 featureGates:
+  DRAConsumableCapacity: true
   ResourceHealthStatus: true
 volumePluginDir: /var/lib/kubelet/volume-plugins
 resolvConf: ""

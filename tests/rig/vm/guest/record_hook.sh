@@ -1,3 +1,3 @@
 #!/system/bin/sh
 # Stands in for nvidia-cdi-hook: notes its arguments, and the container's state that a runtime sends.
-echo "$* $(/system/bin/cat)" >> /run/cdi-hook-calls
+printf '%s\t%s\n' "$*" "$(/system/bin/cat)" >> /run/cdi-hook-calls

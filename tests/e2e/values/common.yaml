@@ -1,0 +1,4 @@
+controller:
+  replicas: 1
+health:
+  holdDownSeconds: 5

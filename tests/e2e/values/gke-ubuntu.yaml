@@ -1,0 +1,4 @@
+# Only records its calls, so the containers of this node too must work with no NVIDIA toolkit.
+nvidiaCDIHookPath: /system/bin/nvidia-cdi-hook
+sharingPolicies:
+  - {name: any-size, devices: [2], strategy: MPS, deviceClassName: shared-gpu}
