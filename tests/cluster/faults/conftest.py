@@ -23,7 +23,6 @@ def bench(shared_bench):
     bench.proxy.failure = None
     if bench.process.exit_code() is not None:
         bench.start()
-    bench.api.delete("pods", None, bench.namespace)
-    bench.delete_claims()
+    bench.release_all()
     bench.node.wait_until_clean()
     assert "Traceback" not in log

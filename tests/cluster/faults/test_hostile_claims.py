@@ -39,17 +39,18 @@ def assert_refused(bench, parameters):
     }
     claim = bench.create_claim()
     body = json.dumps(claim | {"status": {"allocation": allocation}}).encode()
-    path = bench.api.path("resourceclaims", f"{claim['metadata']['name']}/status", bench.namespace)
-    assert bench.put_raw(path, body.replace(b'"PARAMETERS"', parameters)) == 200
+    body = body.replace(b'"PARAMETERS"', parameters)
+    path = bench.api.path("resourceclaims", claim["metadata"]["name"], bench.namespace)
+    assert bench.send_raw("PUT", f"{path}/status", body) == 200
 
     with bench.fuse() as side_effects:
         error = bench.prepare(claim)
+    bench.send_raw("DELETE", path)
 
     assert error.startswith("InvalidConfig")
     assert error.isprintable()
     assert len(error) < 1500
     assert side_effects == []
-    bench.delete(claim)
 
 
 @pytest.mark.parametrize("text", TEXTS, ids=lambda text: ascii(text[:12]))

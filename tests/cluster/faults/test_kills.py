@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.rig.cluster.workloads import mps_limits
+from tests.rig.faults.bench import thread_limit
 from tests.rig.faults.kinds import KINDS, Holding
 
 ALL_POINTS = bool(os.environ.get("ALL_KILL_POINTS"))
@@ -39,13 +39,11 @@ def kill_during(bench, call, claim, point):
 
 
 def assert_in_force(bench, claim, holding):
-    kind, gpus = holding.kind, bench.node.gpus
-    assert bench.spec(claim)
-    assert gpus.compute_mode(holding.gpu) == (kind.compute_mode or 0)
-    assert gpus.time_slice(holding.gpu) == kind.time_slice
+    kind = holding.kind
+    assert bench.not_in_force(claim, holding) == ""
     assert len(bench.node.mps_daemons()) == kind.has_daemon
     if kind.name == "mps":
-        assert mps_limits(bench.node.mps_daemons()[0])[0] == 50
+        assert thread_limit(bench.node.mps_daemons()[0]) == 50
 
 
 @pytest.mark.parametrize("kind", ["plain", "time-sliced", "mps", "mps-half"])
@@ -95,7 +93,7 @@ def test_a_neighbour_on_a_shared_gpu_notices_no_kill(bench, verb):
 
         assert bench.node.mps_daemons() == [daemon]
         assert bench.node.gpus.compute_mode(0) == 3
-        assert mps_limits(bench.container(pod))[0] == 100
+        assert thread_limit(bench.container(pod)) == 100
 
 
 @pytest.mark.parametrize(("old", "new"), [("mps-half", "mps-half"), ("mps-half", "time-half")])

@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.rig.cluster.node import PLUGIN_FOLDER
 from tests.rig.cluster.waiting import wait_for
-from tests.rig.cluster.workloads import mps_limits
-from tests.rig.faults.bench import Bench
+from tests.rig.faults.bench import Bench, thread_limit
 from tests.rig.faults.kinds import KINDS, Holding
 from tests.rig.faults.proxy import Failure
 
@@ -46,7 +45,7 @@ def test_a_force_deleted_pod_keeps_its_gpu_until_its_container_has_ended(bench):
         assert error.startswith("DeviceInUse")
         assert old["metadata"]["name"] in error
         assert bench.node.mps_daemons() == daemons
-        assert mps_limits(container)[0] == 50
+        assert thread_limit(container) == 50
     finally:
         bench.node.kubelet.start()
     wait_for(lambda: bench.prepare(new) == "", "the new claim to be prepared")
@@ -113,7 +112,7 @@ def test_claims_that_cross_on_a_shared_gpu_always_find_a_daemon(bench):
             assert [call.result() for call in calls] == [None, ""]
 
             (daemon,) = bench.node.mps_daemons()
-            assert mps_limits(daemon)[0] == 100
+            assert thread_limit(daemon) == 100
             assert bench.node.gpus.compute_mode(0) == 3
             last = following
     bench.release(last)

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dra_driver.names import DRIVER_NAME
-from tests.rig.cluster.cluster import DRIVER_NAMESPACE
 from tests.rig.cluster.node import PLUGIN_FOLDER
 from tests.rig.cluster.waiting import wait_for
 from tests.rig.faults.kinds import KINDS, Holding
@@ -86,11 +85,8 @@ def test_what_a_hanging_watch_missed_is_found_after_410_gone(bench):
 
 
 def test_a_rotated_token_is_read_as_soon_as_the_old_one_is_refused(bench):
-    plane, token = bench.cluster.plane, bench.account / "token"
-    account = bench.process.sandbox.env["SERVICE_ACCOUNT_NAME"]
     claim = bench.allocate(PLAIN)
-    bench.proxy.revoked.add(token.read_text().strip())
-    token.write_text(plane.service_account_token(DRIVER_NAMESPACE, account))
+    bench.rotate_token()
 
     assert bench.prepare(claim) == ""
 

@@ -5,7 +5,7 @@ import zlib
 
 from tests.rig.cluster.node import PLUGIN_FOLDER
 from tests.rig.cluster.waiting import wait_for
-from tests.rig.cluster.workloads import mps_limits
+from tests.rig.faults.bench import thread_limit
 from tests.rig.faults.disk import small_disk
 from tests.rig.faults.kinds import KINDS, Holding
 
@@ -24,12 +24,12 @@ def stored(path):
 def test_unreadable_records_are_kept_aside_and_rebuilt_under_running_pods(bench):
     """kubernetes-sigs/dra-driver-nvidia-gpu#1100: the checksum does not match."""
     damages = {
-        Holding(KINDS["mps"], 0): lambda data: data[:100],
-        Holding(KINDS["time-sliced"], 1): lambda data: b"",
-        Holding(KINDS["plain"], 2): lambda data: data.replace(b"Prepared", b"Preparing"),
-        Holding(KINDS["mps-half"], 3): lambda data: bytes(range(256)),
+        "mps": lambda data: data[:100],
+        "time-sliced": lambda data: b"",
+        "plain": lambda data: data.replace(b"Prepared", b"Preparing"),
+        "mps-half": lambda data: bytes(range(256)),
     }
-    claims = [bench.allocate(holding) for holding in damages]
+    claims = [bench.allocate(Holding(KINDS[kind], gpu)) for gpu, kind in enumerate(damages)]
     pods = bench.run_pods(*claims)
     running = [*map(bench.container, pods), *bench.node.mps_daemons()]
     bench.kill()
@@ -47,7 +47,7 @@ def test_unreadable_records_are_kept_aside_and_rebuilt_under_running_pods(bench)
         wait_for(lambda p=path, b=before: p.exists() and stored(p) == b, "the record as it was")
     bench.cluster.wait_for_warning(bench.node.name, "StateUnreadable", "default")
     assert [*map(bench.container, pods), *bench.node.mps_daemons()] == running
-    assert mps_limits(running[0])[0] == 50
+    assert thread_limit(running[0]) == 50
     assert (bench.node.gpus.compute_mode(0), bench.node.gpus.time_slice(1)) == (3, 3)
     for claim, data in zip(claims, damaged, strict=True):
         (aside,) = bench.record(claim).parent.glob(f"{bench.record(claim).name}.unreadable-*")
@@ -111,7 +111,7 @@ def test_pods_come_back_by_themselves_after_a_reboot(bench):
 
     wait_for(lambda: not {*before} & {*map(bench.container, pods)}, "new containers")
     client = bench.container(pods[0])
-    assert mps_limits(client)[0] == 50
+    assert thread_limit(client) == 50
     assert client.exec(["tee", "/dev/shm/note"], input="shared").returncode == 0
     (daemon,) = bench.node.mps_daemons()
     assert daemon.exec(["cat", "/dev/shm/note"]).stdout == "shared"

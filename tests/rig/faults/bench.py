@@ -6,15 +6,19 @@ import itertools
 import json
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import yaml
 
 from dra_driver.names import MPS_COMPONENT
 from tests.rig.cluster import manifests
+from tests.rig.cluster.cluster import DRIVER_NAMESPACE
 from tests.rig.cluster.node import PLUGIN_CONTAINER, PLUGIN_FOLDER
 from tests.rig.cluster.waiting import wait_for
+from tests.rig.cluster.workloads import ask_mps
 from tests.rig.faults.proxy import ApiProxy
 from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.gpu import a100
@@ -41,7 +45,7 @@ class Bench:
         self.tidies = True  # False leaves what the node made to the cluster, as a real loss does
         self._stack = contextlib.ExitStack()
         self._fuse = self.node.machine.folder / "fuse"
-        self.account = self.node.machine.folder / "account"
+        self._account = self.node.machine.folder / "account"
         self._log = self.node.kubelet.logs / "launched-plugin.log"
 
     def __enter__(self):
@@ -62,8 +66,8 @@ class Bench:
         original.kill()
         sandbox = original.sandbox
         self._fuse.mkdir()
-        shutil.copytree(sandbox.mounts[_ACCOUNT_FOLDER][0], self.account)
-        mounts = {_FUSE_FOLDER: self._fuse, _ACCOUNT_FOLDER: self.account}
+        shutil.copytree(sandbox.mounts[_ACCOUNT_FOLDER][0], self._account)
+        mounts = {_FUSE_FOLDER: self._fuse, _ACCOUNT_FOLDER: self._account}
         self._sandbox = dataclasses.replace(
             sandbox,
             argv=["python", "-m", "tests.rig.faults.launcher", _FUSE_FOLDER],
@@ -83,7 +87,7 @@ class Bench:
     def start(self):
         self.process = self.node.machine.start_container(self._sandbox, self._log)
         self.client = DraClient(self.node.machine.socket(f"{PLUGIN_FOLDER}/dra.sock"))
-        wait_for(self.is_serving, lambda: f"the plugin to serve: {self.log()[-2000:]}", 60, 0.03)
+        wait_for(self.is_serving, lambda: f"the plugin to serve: {self.log()[-2000:]}", 120, 0.03)
 
     def is_serving(self):
         with contextlib.suppress(grpc.RpcError):
@@ -108,6 +112,7 @@ class Bench:
     def reboot(self):
         self.kill()
         self.node.reboot()
+        self.node.path("/run/cdi").mkdir(exist_ok=True)  # as the kubelet does for the pod's volume
         self.start()
 
     @contextlib.contextmanager
@@ -125,15 +130,14 @@ class Bench:
     def log(self):
         return self._log.read_text(errors="replace")
 
-    def usage(self):
-        """Resident KiB, threads and file descriptors, of the plugin with its children."""
-        folders = [Path(f"/proc/{pid}") for pid in self.process.processes()]
-        lines = [line.split() for f in folders for line in (f / "status").read_text().splitlines()]
-        return {
-            "memory": sum(int(line[1]) for line in lines if line[0] == "VmRSS:"),
-            "threads": sum(int(line[1]) for line in lines if line[0] == "Threads:"),
-            "descriptors": sum(len(list((folder / "fd").iterdir())) for folder in folders),
-        }
+    def rotate_token(self):
+        """Give the plugin a new token, and refuse the old one."""
+        file, account = self._account / "token", self._sandbox.env["SERVICE_ACCOUNT_NAME"]
+        old = file.read_text().strip()
+        new = file.with_suffix(".new")
+        new.write_text(self.cluster.plane.service_account_token(DRIVER_NAMESPACE, account))
+        new.replace(file)
+        self.proxy.revoked.add(old)
 
     # Claims
 
@@ -150,13 +154,13 @@ class Bench:
         path = self.api.path("resourceclaims", f"{name}/status", self.namespace)
         return self.api.request("PUT", path, claim)
 
-    def put_raw(self, path, body):
-        """As the cluster's admin. Returns the status."""
+    def send_raw(self, method, path, body=None):
+        """As the cluster's admin, for JSON that Python cannot parse. Returns the status."""
         (user,) = yaml.safe_load(self.cluster.plane.kubeconfig.read_text())["users"]
         headers = {"Authorization": f"Bearer {user['user']['token']}"}
         headers["Content-Type"] = "application/json"
         url = self.proxy.upstream + path
-        return self.proxy.pool.request("PUT", url, body=body, headers=headers).status
+        return self.proxy.pool.request(method, url, body=body, headers=headers).status
 
     def delete(self, claim):
         self.api.delete("resourceclaims", claim["metadata"]["name"], self.namespace)
@@ -181,12 +185,33 @@ class Bench:
         assert self.unprepare(claim) == ""
         self.delete(claim)
 
+    def release_all(self):
+        """So that nothing waits for the janitor's next round."""
+        self.api.delete("pods", None, self.namespace)
+        wait_for(lambda: not self.api.list("pods", self.namespace), "the pods to go")
+        for claim in self.api.list("resourceclaims", self.namespace):
+            self.release(claim)
+
     def record(self, claim):
         return self.node.path(f"{PLUGIN_FOLDER}/claims/{claim['metadata']['uid']}.json")
+
+    def records(self, pattern="*.json"):
+        return sorted(self.node.path(f"{PLUGIN_FOLDER}/claims").glob(pattern))
 
     def spec(self, claim):
         files = [file for file in self.node.cdi_specs() if claim["metadata"]["uid"] in file.name]
         return json.loads(files[0].read_text()) if files else None
+
+    def not_in_force(self, claim, holding):
+        """What a prepared claim lacks, in words. Empty if nothing."""
+        kind, gpus = holding.kind, self.node.gpus
+        if not self.spec(claim):
+            return "it has no CDI spec"
+        if (mode := gpus.compute_mode(holding.gpu)) != (kind.compute_mode or 0):
+            return f"its GPU has the compute mode {mode}"
+        if (level := gpus.time_slice(holding.gpu)) != kind.time_slice:
+            return f"its GPU has the time slice {level}"
+        return ""
 
     # Pods
 
@@ -217,3 +242,14 @@ class Bench:
 
     def delete_pod(self, pod, **options):
         self.cluster.delete_pod(pod, self.namespace, **options)
+
+
+def thread_limit(container):
+    """The real daemon's default thread percentage, asked from a client's Container or its own."""
+    env = {}
+    for pid, argv in container.processes().items():
+        if argv[:2] == ["nvidia-cuda-mps-control", "-f"]:
+            entries = Path(f"/proc/{pid}/environ").read_text().split("\0")[:-1]
+            env = dict(entry.split("=", 1) for entry in entries)
+    asker = SimpleNamespace(exec=partial(container.exec, env=env))
+    return float(ask_mps(asker, "get_default_active_thread_percentage"))

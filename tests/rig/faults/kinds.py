@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from tests.rig import claims
 
 DEFAULT, EXCLUSIVE = 0, 3
+GPU_GIB = 40
 
 
 @dataclass(frozen=True, repr=False)
 class Kind:
     name: str
     device: str = "gpu-{gpu}"
-    parts: int = 1  # how many claims of this kind one GPU takes
+    parts: int = 1  # of a GPU, each with a name of its own
     parameters: dict | None = None
-    capacity: dict | None = None  # needs the feature gate DRAConsumableCapacity
+    # GiB and percent of a GPU that is shared in any size. Needs DRAConsumableCapacity.
+    size: tuple[int, int] | None = None
     # What must hold while a container runs. A mode of None is the one that the operator set.
     compute_mode: int | None = None
     time_slice: int = 0
@@ -45,14 +47,9 @@ KINDS = {
         Kind("mps-half", "gpu-{gpu}-mps-{part}-of-2", 2, compute_mode=EXCLUSIVE, has_daemon=True),
         Kind("mps-third", "gpu-{gpu}-mps-{part}-of-3", 3, compute_mode=EXCLUSIVE, has_daemon=True),
         Kind("time-half", "gpu-{gpu}-ts-{part}-of-2", 2, compute_mode=DEFAULT),
-        Kind(
-            "mps-any-size",
-            "gpu-{gpu}-mps",
-            2,
-            capacity={"memory": "16Gi", "compute": "40"},
-            compute_mode=EXCLUSIVE,
-            has_daemon=True,
-        ),
+        # Two of either do not fit: the first for their memory, the second for their threads.
+        Kind("mps-roomy", "gpu-{gpu}-mps", size=(24, 30), compute_mode=EXCLUSIVE, has_daemon=True),
+        Kind("mps-busy", "gpu-{gpu}-mps", size=(8, 60), compute_mode=EXCLUSIVE, has_daemon=True),
     )
 }
 
@@ -70,7 +67,9 @@ class Holding:
         return self.kind.device.format(gpu=self.gpu, part=self.part)
 
     def allocation(self, node_name):
-        extra = {"consumedCapacity": self.kind.capacity} if self.kind.capacity else {}
+        extra = {}
+        if size := self.kind.size:
+            extra["consumedCapacity"] = {"memory": f"{size[0]}Gi", "compute": str(size[1])}
         entries = [claims.entry(self.kind.parameters)] if self.kind.parameters else []
         result = claims.result(self.device, pool=node_name, **extra)
         return {"devices": {"results": [result], "config": entries}}
@@ -78,10 +77,11 @@ class Holding:
     def fits_beside(self, others):
         """Worked out apart from the plugin's own rules, so that it can judge them."""
         rivals = [other for other in others if other.gpu == self.gpu]
-        return len(rivals) < self.kind.parts and all(
-            other.kind is self.kind and (self.kind.capacity or other.part != self.part)
-            for other in rivals
-        )
+        sizes = [each.kind.size for each in (self, *rivals)]
+        if all(sizes):
+            gib, percent = map(sum, zip(*sizes, strict=True))
+            return gib < GPU_GIB and percent <= 100
+        return all(other.kind is self.kind and other.part != self.part for other in rivals)
 
 
 def free_holding(kind, gpu, others):

@@ -1,0 +1,91 @@
+"""A claim's life: made, allocated, prepared, checked, unprepared and deleted."""
+
+import threading
+import time
+from collections import Counter
+
+from tests.rig.faults.kinds import KINDS, free_holding
+
+# How often each kind is drawn. A shared kind then brings as many claims as its GPU takes.
+MIX = {
+    "plain": 880,
+    "time-sliced": 40,
+    "time-half": 25,
+    "mps": 10,
+    "mps-third": 4,
+    "mps-half": 4,
+}
+_NEVER_UNPREPARED = 0.002
+_PATIENCE_SECONDS = 300
+# What the faults may cause. A kubelet would try again.
+_PASSING = {
+    "ApiServerUnavailable",
+    "DeviceInUse",
+    "DriverBeingRead",
+    "GpuSettingFailed",
+    "rpc error",
+}
+
+
+class SoakFailure(Exception):
+    pass
+
+
+class Cycles:
+    """Each GPU is driven by one thread at a time."""
+
+    def __init__(self, bench):
+        self._bench = bench
+        self._lock = threading.Lock()
+        self.kinds, self.errors = Counter(), Counter()
+        self.started = self.abandoned = 0
+        self.stopping = threading.Event()
+
+    def run(self, gpu, random, until):
+        while not self.stopping.is_set():
+            (kind,) = random.choices(list(MIX), list(MIX.values()))
+            if not (held := self.hold(KINDS[kind], gpu, until)):
+                return
+            random.shuffle(held)
+            while held:
+                self.check(held)
+                claim, _ = held.pop()
+                self.end(claim, abandon=random.random() < _NEVER_UNPREPARED)
+
+    def hold(self, kind, gpu, until):
+        """Fills the GPU, and returns each claim with its Holding."""
+        held = []
+        while holding := free_holding(kind, gpu, [other for _, other in held]):
+            with self._lock:
+                if self.started >= until:
+                    break
+                self.started += 1
+                self.kinds[kind.name] += 1
+            held.append((self._bench.allocate(holding), holding))
+            self.prepare(held[-1][0])
+        return held
+
+    def prepare(self, claim):
+        self._insist(self._bench.prepare, claim)
+
+    def check(self, held):
+        for claim, holding in held:
+            if missing := self._bench.not_in_force(claim, holding):
+                raise SoakFailure(f"{claim['metadata']['name']} is prepared, but {missing}")
+
+    def end(self, claim, *, abandon=False):
+        if abandon:
+            with self._lock:
+                self.abandoned += 1
+        else:
+            self._insist(self._bench.unprepare, claim)
+        self._bench.delete(claim)
+
+    def _insist(self, call, claim):
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while error := call(claim):
+            reason = error.partition(":")[0]
+            with self._lock:
+                self.errors[reason] += 1
+            if reason not in _PASSING or time.monotonic() > deadline or self.stopping.wait(0.5):
+                raise SoakFailure(f"cannot {call.__name__} {claim['metadata']['name']}: {error}")
