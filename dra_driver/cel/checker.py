@@ -6,9 +6,9 @@ Whatever is not known here, such as a macro's result, is `dyn` and passes.
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dra_driver.documents.remarks import suggestion
 from dra_driver.cel.library import DEVICE_FIELDS, FUNCTIONS, GLOBALS, MACROS, METHODS
 from dra_driver.cel.parser import RELATIONS, CelError, Expression, parse
+from dra_driver.documents.remarks import suggestion
 
 _ENTRY_TYPES = {"attributes": "attribute", "capacity": "quantity"}
 _LITERAL_TYPES = {"string": "string", "bool": "bool", "int": "number", "double": "number"}
@@ -45,15 +45,18 @@ def compile_selector(text: str) -> Selector:
         tree = parse(text)
         if _type(tree, frozenset()) not in ("bool", "attribute", "dyn"):
             raise CelError("it must give true or false; compare the value with something")
-        parts = tree.walk()
         return Selector(
-            lookups=tuple(filter(None, map(_lookup, parts))),
-            comparisons=tuple(filter(None, map(_comparison, parts))),
+            lookups=lookups_in(tree),
+            comparisons=tuple(filter(None, map(_comparison, tree.walk()))),
             requirements=tuple(filter(None, map(_comparison, tree.conjuncts()))),
         )
     except RecursionError:
         # The API server's own limit is deeper than Python's, so it is left to judge.
         return Selector()
+
+
+def lookups_in(tree: Expression) -> tuple[Lookup, ...]:
+    return tuple(filter(None, map(_lookup, tree.walk())))
 
 
 def _steps(tree: Expression) -> list[str] | None:

@@ -8,13 +8,17 @@ from dra_driver import __version__
 from dra_driver.cli.cleanup import cleanup
 from dra_driver.cli.convert import convert
 from dra_driver.cli.doctor import doctor
+from dra_driver.cli.explain import explain
+from dra_driver.cli.status import status
 from dra_driver.cli.uninstall import uninstall_check, uninstall_sweep
 from dra_driver.cli.validate import validate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(doctor)
+app.command()(status)
+app.command()(explain)
 app.command()(validate)
 app.command()(convert)
+app.command()(doctor)
 app.command()(cleanup)
 app.command()(uninstall_check)
 app.command(hidden=True)(uninstall_sweep)

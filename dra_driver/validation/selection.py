@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from dra_driver.cel.checker import Comparison, Lookup, Selector, compile_selector
+from dra_driver.cel.parser import CelError
 from dra_driver.documents.remarks import Remark, likely_spelling, suggestion, warning
 from dra_driver.documents.tree import Node
 from dra_driver.models.config_parsing import quoted
 from dra_driver.names import DRIVER_NAME
-from dra_driver.cel.checker import Comparison, Lookup, Selector, compile_selector
-from dra_driver.cel.parser import CelError
 from dra_driver.validation.published import ATTRIBUTES, CAPACITIES, CHOICES, VERSION_ATTRIBUTES
 
 _PUBLISHED = {"attributes": ATTRIBUTES, "capacity": CAPACITIES}

@@ -16,7 +16,39 @@ GATES = {
     "1.33": ("DRAAdminAccess", "DRADeviceTaints", "DRAPrioritizedList"),
     "1.34": ("DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource"),
 }
-SCALARS = ["y", "N", "yes", "Off", "oN", "True", "tRUE", "~", "Null", "010", "08", "0o17", "0x1F", "0b11", "1_000", "_1", "1e3", "1E-2", ".5", "5.", "+7", "-0", "1.0", "1.10", "1:30", "2026-01-02", "10Gi", "1e", "0x", "=", "1,5"]
+SCALARS = [
+    "y",
+    "N",
+    "yes",
+    "Off",
+    "oN",
+    "True",
+    "tRUE",
+    "~",
+    "Null",
+    "010",
+    "08",
+    "0o17",
+    "0x1F",
+    "0b11",
+    "1_000",
+    "_1",
+    "1e3",
+    "1E-2",
+    ".5",
+    "5.",
+    "+7",
+    "-0",
+    "1.0",
+    "1.10",
+    "1:30",
+    "2026-01-02",
+    "10Gi",
+    "1e",
+    "0x",
+    "=",
+    "1,5",
+]
 
 
 @pytest.fixture(scope="module", params=SERVED)

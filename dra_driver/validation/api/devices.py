@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator
 
+from dra_driver.cel.checker import compile_selector
+from dra_driver.cel.parser import CelError
 from dra_driver.documents.remarks import Remark, error, suggestion
 from dra_driver.documents.tree import Node
 from dra_driver.models.config_parsing import quoted
@@ -19,8 +21,6 @@ from dra_driver.validation.api.rules import (
     record,
     string,
 )
-from dra_driver.cel.checker import compile_selector
-from dra_driver.cel.parser import CelError
 
 MOST_ENTRIES = 32
 _MOST_SUBREQUESTS = 8

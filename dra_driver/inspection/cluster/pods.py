@@ -1,0 +1,94 @@
+"""A pod, as far as it has to do with GPUs."""
+
+from dataclasses import dataclass
+
+from dra_driver.inspection.cluster.taints import Json
+from dra_driver.models.quantity import parse_quantity
+
+_DEVICE_RESOURCES = ("nvidia.com/", "deviceclass.resource.kubernetes.io/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimEntry:
+    """One of a pod's `resourceClaims`."""
+
+    name: str
+    claim: str | None  # None: not yet made from its template
+    template: str | None = None
+    is_used: bool = True  # by a container
+
+
+@dataclass(frozen=True)
+class Pod:
+    item: Json
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def name(self) -> str:
+        return str(self.item["metadata"]["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.item["metadata"]["namespace"])
+
+    @property
+    def spec(self) -> Json:
+        return self.item["spec"] or {}
+
+    @property
+    def status(self) -> Json:
+        return self.item.get("status") or {}
+
+    @property
+    def node(self) -> str:
+        return self.spec.get("nodeName") or ""
+
+    @property
+    def phase(self) -> str:
+        return self.status.get("phase") or "Pending"
+
+    @property
+    def containers(self) -> list[Json]:
+        return [*(self.spec.get("initContainers") or ()), *self.spec["containers"]]
+
+    @property
+    def entries(self) -> list[ClaimEntry]:
+        statuses = self.status.get("resourceClaimStatuses") or ()
+        made = {each["name"]: each.get("resourceClaimName") for each in statuses}
+        used = {use["name"] for each in self.containers for use in _resources(each, "claims")}
+        entries = [
+            ClaimEntry(
+                name=each["name"],
+                claim=each.get("resourceClaimName") or made.get(each["name"]),
+                template=each.get("resourceClaimTemplateName"),
+                is_used=each["name"] in used,
+            )
+            for each in self.spec.get("resourceClaims") or ()
+        ]
+        if for_limits := self.status.get("extendedResourceClaimStatus"):
+            entries.append(ClaimEntry(name="", claim=for_limits["resourceClaimName"]))
+        return entries
+
+    @property
+    def device_limits(self) -> list[tuple[str, int]]:
+        """Each limit of a container such as `nvidia.com/gpu: 1`."""
+        return [
+            (name, count)
+            for container in self.containers
+            for name, size in dict(_resources(container, "limits")).items()
+            if name.startswith(_DEVICE_RESOURCES) and (count := parse_quantity(size))
+        ]
+
+    def condition(self, kind: str) -> Json:
+        return next((it for it in self.status.get("conditions") or () if it["type"] == kind), {})
+
+    def container_states(self) -> list[tuple[str, Json]]:
+        kinds = ("initContainerStatuses", "containerStatuses")
+        statuses = [each for kind in kinds for each in self.status.get(kind) or ()]
+        return [(each["name"], each.get("state") or {}) for each in statuses]
+
+
+def _resources(container: Json, key: str) -> list[Json]:
+    return (container.get("resources") or {}).get(key) or []

@@ -1,0 +1,1 @@
+"""Why the scheduler places a pod nowhere, found by retracing its steps."""

@@ -1,0 +1,202 @@
+"""Goes through the scheduler's steps for a pod, and reports those at which it is stopped."""
+
+from collections.abc import Iterator, Sequence
+
+from dra_driver.documents.remarks import suggestion
+from dra_driver.inspection.cluster.claims import (
+    DeviceClass,
+    Request,
+    read_constraints,
+    read_requests,
+)
+from dra_driver.inspection.cluster.nodes import NO_NODES, NOT_INSTALLED, GpuHost, gpu_name
+from dra_driver.inspection.cluster.pools import Offer
+from dra_driver.inspection.explain.case import Case
+from dra_driver.inspection.explain.scheduling.blind import from_the_scheduler
+from dra_driver.inspection.explain.scheduling.exclusion import exclusion
+from dra_driver.inspection.explain.scheduling.matching import Selection
+from dra_driver.inspection.explain.scheduling.search import Want
+from dra_driver.inspection.explain.scheduling.shortage import shortages, unhealthy
+from dra_driver.inspection.explain.view import Finding, finding, passed_on
+from dra_driver.inspection.reasons import InspectionReason as Reason
+from dra_driver.inspection.wording import listed
+from dra_driver.models.shapes import parse_name
+from dra_driver.problems import Problem
+
+_Selections = Sequence[Sequence[Selection]]  # for each request, one for each choice
+
+
+def why_unplaced(case: Case) -> Iterator[Finding]:
+    requests = [choices for claim in case.waiting_claims for choices in read_requests(claim)]
+    if not case.is_installed:
+        yield passed_on(NOT_INSTALLED)
+    elif case.classes is None or not case.sees_offers:
+        yield from from_the_scheduler(case, [it for choices in requests for it in choices])
+    elif unknown := list(_unknown_classes(case, requests, case.classes)):
+        yield from unknown
+    elif not case.hosts:
+        yield passed_on(NO_NODES)
+    else:
+        yield from _on_the_nodes(case, [*requests, *_of_limits(case)], case.classes)
+
+
+def _unknown_classes(
+    case: Case, requests: list[tuple[Request, ...]], classes: dict[str, DeviceClass]
+) -> Iterator[Finding]:
+    ours = [name for name, each in classes.items() if each.may_be_ours]
+    for request in (it for choices in requests for it in choices if it.class_name not in classes):
+        yield finding(
+            Reason.NO_CLASS,
+            f"{request} names the DeviceClass {request.class_name}, which does not exist"
+            + suggestion(request.class_name, classes),
+            f"set deviceClassName to {listed(ours, 8, 'or')}"
+            if ours
+            else "install the chart with deviceClasses.create=true",
+        )
+    for name, _ in case.pod.device_limits:
+        if not any(name in each.resources for each in classes.values()):
+            yield finding(
+                Reason.RESOURCE_UNSERVED,
+                f"a container has the limit {name}, which no DeviceClass serves, so the pod can "
+                "run only where a device plugin offers it",
+                "ask with a ResourceClaim in place of the limit; nvidia.com/gpu also works where "
+                "the cluster has the feature gate DRAExtendedResource",
+            )
+
+
+def _of_limits(case: Case) -> Iterator[tuple[Request, ...]]:
+    for name, count in case.pod.device_limits:
+        served = next(it for it in (case.classes or {}).values() if name in it.resources)
+        yield (Request(claim="", name=f"the limit {name}", class_name=served.name, count=count),)
+
+
+def _on_the_nodes(
+    case: Case, requests: list[tuple[Request, ...]], classes: dict[str, DeviceClass]
+) -> Iterator[Finding]:
+    offers = [it for host in case.hosts.values() if host.pool for it in host.pool.offers.values()]
+    selections = [
+        [Selection(request, classes[request.class_name], offers) for request in choices]
+        for choices in requests
+        if all(classes[request.class_name].may_be_ours for request in choices)
+    ]
+    every = [selection for choices in selections for selection in choices]
+    excluded = {name: cause for name in case.hosts if (cause := exclusion(case, name))}
+    allowed = [host for name, host in case.hosts.items() if name not in excluded]
+    unmatched = [choices for choices in selections if not any(it.matches for it in choices)]
+    if errors := [it for each in every for it in each.errors(host.name for host in allowed)]:
+        yield from errors
+    elif unmatched:
+        wanting = [selection for choices in unmatched for selection in choices]
+        yield from _out_of_service(allowed or list(case.hosts.values()), wanting)
+        for selection in wanting if offers else ():
+            if selection.class_is_empty:
+                yield _empty_class(selection, classes, offers)
+            else:
+                yield from selection.errors(case.hosts)
+                yield from selection.why_none()
+    else:
+        yield from _by_node(case, selections, excluded)
+    yield from (doubt for selection in every for doubt in selection.doubts())
+
+
+def _by_node(
+    case: Case, selections: _Selections, excluded: dict[str, tuple[str, str]]
+) -> Iterator[Finding]:
+    constraints = [each for claim in case.waiting_claims for each in read_constraints(claim)]
+    short = {
+        name: shortages(host, _wants(selections, name), constraints)
+        for name, host in case.hosts.items()
+        if all(any(name in each.matches for each in choices) for choices in selections)
+    }
+    if fitting := [name for name in short if not short[name] and name not in excluded]:
+        yield from _fits(case, fitting, selections)
+        return
+    causes = [each for name in short if name not in excluded for each in short[name]]
+    # That other nodes are too small does not matter while there is one that is merely busy.
+    yield from [each for each in causes if each.reason != Reason.TOO_FEW] or causes
+    barred: dict[tuple[str, str], list[str]] = {}
+    for name in short:
+        if name in excluded and not (causes and short[name]):
+            barred.setdefault(excluded[name], []).append(name)
+    for (cause, remedy), names in barred.items():
+        has = "has" if len(names) == 1 else "have"
+        yield finding(Reason.NODE_EXCLUDED, f"{listed(names)} {has} the GPUs, but {cause}", remedy)
+    if not short:
+        yield finding(
+            Reason.NOT_TOGETHER,
+            "each request matches some device, but no node has a match for them all",
+            "a pod's devices must all be on one node: split the pod, or change a request",
+            (f"{it.request}: {listed(it.matches)}" for choices in selections for it in choices),
+        )
+    allowed = [host for name, host in case.hosts.items() if name not in excluded]
+    yield from _out_of_service(allowed, [it for choices in selections for it in choices])
+
+
+def _wants(selections: _Selections, node: str) -> list[list[Want]]:
+    return [[Want(it.request, it.matches.get(node, ())) for it in each] for each in selections]
+
+
+def _fits(case: Case, nodes: list[str], selections: _Selections) -> Iterator[Finding]:
+    refused = "cannot allocate all claims" in case.scheduler_message
+    if refused and not case.sees_every_claim:
+        yield from from_the_scheduler(case, [it.request for each in selections for it in each])
+        return
+    remedy = "the scheduler's message below names what is"
+    if not case.scheduler_message:
+        remedy = f"if this lasts, check that {case.pod.spec.get('schedulerName')} is running"
+    elif refused:
+        remedy += "; if the GPUs came free just now, it will try again"
+    text = f"{listed(nodes)} can give the pod its GPUs now, so they are not the obstacle"
+    yield finding(Reason.OTHER_CAUSE, text, remedy)
+
+
+def _out_of_service(hosts: Sequence[GpuHost], selections: Sequence[Selection]) -> Iterator[Finding]:
+    """What keeps devices from being on offer at all."""
+    nodes: dict[Problem, list[str]] = {}
+    for host in hosts:
+        if host.report is None or host.pool is None:
+            continue
+        plugin = host.report.plugin
+        devices = plugin.inventory.devices
+        fitting = [it for it in devices.values() if any(s.might_match(it) for s in selections)]
+        if devices and not fitting and not any(gpu.partitioning for gpu in plugin.inventory.gpus):
+            continue
+        is_down = not plugin.ready or host.is_withdrawn
+        for problem in (*(host.problems if is_down else ()), *host.notices):
+            nodes.setdefault(problem, []).append(host.name)
+        if plugin.faults and not is_down:
+            yield from _withdrawn(host, selections)
+    yield from (passed_on(problem, listed(names)) for problem, names in nodes.items())
+
+
+def _withdrawn(host: GpuHost, selections: Sequence[Selection]) -> Iterator[Finding]:
+    """Without device taints, a faulty device leaves its slice."""
+    assert host.report
+    offered = {parse_name(name)[0] for name in host.pool.offers} if host.pool else set()
+    said = set()
+    for name, device in host.report.plugin.inventory.offers.items():
+        faults = (gpu_name(name), *host.faults_of(name))
+        is_new = len(faults) > 1 and faults not in said and name not in offered
+        if is_new and any(each.might_match(device) for each in selections):
+            said.add(faults)
+            yield unhealthy(host, name)
+
+
+def _empty_class(
+    selection: Selection, classes: dict[str, DeviceClass], offers: list[Offer]
+) -> Finding:
+    others = [
+        name
+        for name, each in classes.items()
+        if each.may_be_ours
+        and Selection(Request(claim="", name="", class_name=name), each, offers).matches
+    ]
+    return finding(
+        Reason.NO_MATCH,
+        f"{selection.request} names the class {selection.device_class.name}, of which no device "
+        "is on offer",
+        f"the devices on offer are in {listed(others, 8)}; name that class, or make devices of "
+        "this one with the node's MIG mode or the Helm value sharingPolicies"
+        if others
+        else "no class selects any device: see `kubectl get deviceclasses -o yaml`",
+    )

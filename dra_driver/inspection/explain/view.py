@@ -1,0 +1,43 @@
+"""What `explain` shows. These are also the fields of its JSON and YAML."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from dra_driver.models.base import Model
+from dra_driver.problems import Problem
+
+State = Literal["Unscheduled", "Starting", "HasGpu", "NoGpu", "Ended"]
+
+
+class Finding(Model):
+    reason: str
+    message: str
+    remedy: str
+    details: tuple[str, ...] = ()  # one that begins with a space belongs to the one before
+
+
+class Explanation(Model):
+    namespace: str
+    name: str
+    state: State
+    summary: str
+    devices: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    scheduler_message: str | None = None
+    unread: tuple[str, ...] = ()
+
+
+def finding(reason: str, message: str, remedy: str, details: Iterable[str] = ()) -> Finding:
+    return Finding(reason=str(reason), message=message, remedy=remedy, details=tuple(details))
+
+
+def passed_on(problem: Problem, where: str = "") -> Finding:
+    return finding(problem.reason, f"on {where}, " * bool(where) + problem.message, problem.remedy)
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Those that say the same become one, with the details of all."""
+    details: dict[tuple[str, str, str], list[str]] = {}
+    for each in dict.fromkeys(findings):
+        details.setdefault((each.reason, each.message, each.remedy), []).extend(each.details)
+    return [finding(*words, lines) for words, lines in details.items()]

@@ -1,0 +1,93 @@
+"""Lines for a terminal, or the same without colour and in ASCII for a pipe."""
+
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from shutil import get_terminal_size
+from typing import Literal
+
+from dra_driver.inspection.wording import listed
+
+Tone = Literal["", "bold", "dim", "good", "warn", "bad"]
+
+_CODES = {"bold": "1", "dim": "2", "good": "32", "warn": "33", "bad": "1;31"}
+_BAR_WIDTH = 10
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str = ""
+    tone: Tone = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    colour: bool = False
+    blocks: bool = False  # whether bars may use block characters
+    width: int | None = None  # at which prose wraps; in a pipe a message stays on one line
+
+    @classmethod
+    def of_stdout(cls) -> "Page":
+        if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+            return cls()
+        return cls(
+            colour=not os.environ.get("NO_COLOR"),
+            blocks=sys.stdout.encoding.lower().startswith("utf"),
+            width=max(40, min(get_terminal_size().columns, 120)),
+        )
+
+    def paint(self, text: str, tone: Tone = "") -> str:
+        # Messages and selectors are anyone's text, which must not steer the terminal.
+        if not text.isprintable():
+            text = "".join(each if each.isprintable() else " " for each in text)
+        return f"\x1b[{_CODES[tone]}m{text}\x1b[0m" if self.colour and tone and text else text
+
+    def bar(self, part: int, whole: int) -> str:
+        """Empty only if nothing is taken, and full only if all is."""
+        filled = min(_BAR_WIDTH - 1, max(1, round(_BAR_WIDTH * part / whole)))
+        filled = 0 if part <= 0 else _BAR_WIDTH if part >= whole else filled
+        if self.blocks:
+            return ("█" * filled).ljust(_BAR_WIDTH, "░")
+        return f"[{('#' * filled).ljust(_BAR_WIDTH, '.')}]"
+
+    def table(self, rows: Sequence[Sequence[Cell]]) -> Iterator[str]:
+        widths = [max(len(cell.text) for cell in column) for column in zip(*rows, strict=True)]
+        for row in rows:
+            cells = zip(row, widths, strict=True)
+            padded = (self.paint(it.text, it.tone) + " " * (w - len(it.text)) for it, w in cells)
+            yield "  ".join(padded).rstrip()
+
+    def paragraph(self, text: str, *, indent: int = 0, label: str = "", tone: Tone = "") -> str:
+        """`tone` is that of the label."""
+        text, margin = self.paint(f"{label} {text}" if label else text), " " * indent
+        if self.width is None:
+            text = margin + text
+        else:
+            text = textwrap.fill(
+                text,
+                self.width,
+                initial_indent=margin,
+                subsequent_indent=margin + "    ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        return text.replace(label, self.paint(label, tone), 1)
+
+    def problem(
+        self, reason: str, message: str, remedy: str, details: Iterable[str] = ()
+    ) -> Iterator[str]:
+        yield self.paragraph(message, label=f"{reason}:", tone="bad")
+        for detail in details:
+            text = detail.lstrip()
+            yield self.paragraph(text, indent=2 + len(detail) - len(text))
+        if remedy:
+            yield self.paragraph(remedy, indent=2, label="Fix:", tone="bold")
+
+    def unread(self, kinds: Sequence[str]) -> str:
+        text = (
+            f"you may not list {listed(kinds, most=9)}. To show GPUs and who holds them, an "
+            "administrator can bind you to the ClusterRole gpu-dra-viewer."
+        )
+        return self.paragraph(text, label="Partial view:", tone="warn")
