@@ -113,7 +113,7 @@ class Driver:
             awk 'index($2, "{PLUGIN_FOLDER}/") {{print "mount " $2}}' /proc/mounts
             ps -o comm,pid | grep nvidia-cuda-mps || true
         """).splitlines()
-        gpus = self.node.gpus
+        gpus = self.node.gpus.read()
         return traces + [
             f"compute mode of {uuid}" for uuid in gpus.uuids if gpus.compute_mode(uuid)
         ]

@@ -50,13 +50,15 @@ def whole_gpu_pod(name, *containers):
 
 
 def claim_and_pod(name, requests, containers):
+    """With a template, as a kubelet of 1.34 shows the health only of claims made from one."""
     claim = manifests.claim(name, requests=requests)
+    template = claim | {"kind": "ResourceClaimTemplate", "spec": {"spec": claim["spec"]}}
     spec = {
         "terminationGracePeriodSeconds": 1,
-        "resourceClaims": [{"name": "gpus", "resourceClaimName": name}],
+        "resourceClaims": [{"name": "gpus", "resourceClaimTemplateName": name}],
         "containers": list(containers),
     }
-    return claim, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+    return template, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
 
 
 @contextmanager
@@ -107,8 +109,7 @@ class Pod:
 
     def gpu_uuids(self):
         """The GPU that the scheduler chose for each request of the pod's one claim."""
-        pod = self.read()
-        (source,) = pod["status"].get("resourceClaimStatuses") or pod["spec"]["resourceClaims"]
+        (source,) = self.read()["status"]["resourceClaimStatuses"]
         claim = self._driver.api.get("resourceclaims", source["resourceClaimName"], self._namespace)
         offered = self._driver.offered_devices()
         results = claim["status"]["allocation"]["devices"]["results"]

@@ -12,7 +12,6 @@ def health_of(pod):
 
 
 def test_a_lost_gpu_shows_in_its_pods_status_until_it_is_sound_again(driver, tenant):
-    gpus = driver.node.gpus
     victim, neighbour = (
         tenant.start(*whole_gpu_pod(name, container("user", request="gpu")))
         for name in ("victim", "neighbour")
@@ -20,13 +19,15 @@ def test_a_lost_gpu_shows_in_its_pods_status_until_it_is_sound_again(driver, ten
     uuid = victim.gpu_uuids()["gpu"]
     eventually(lambda: health_of(victim) == health_of(neighbour) == ["Healthy"], "healthy GPUs")
 
-    gpus.lose(uuid)
+    with driver.node.gpus.changing() as gpus:
+        gpus.lose(uuid)
     try:
         eventually(lambda: health_of(victim) == ["Unhealthy"], "the fault in the pod's status")
         eventually(lambda: uuid not in driver.offered_uuids(), "the GPU to leave the slice")
         assert health_of(neighbour) == ["Healthy"]
     finally:
-        gpus.reset(uuid, force=True)
+        with driver.node.gpus.changing() as gpus:
+            gpus.reset(uuid, force=True)
 
     eventually(lambda: health_of(victim) == ["Healthy"], "the recovery in the pod's status")
     driver.wait_until_serving()

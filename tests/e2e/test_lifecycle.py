@@ -50,7 +50,7 @@ def test_pods_come_back_by_themselves_after_a_reboot(driver, pod, tenant):
     eventually(are_back, "the pods to run again")
     driver.wait_until_serving()
     assert pod.mps_limits("first") == pod.mps_limits("second") == EXAMPLE_LIMITS
-    assert driver.node.gpus.compute_mode(pod.gpu_uuids()["gpu"]) == EXCLUSIVE_PROCESS
+    assert driver.node.gpus.read().compute_mode(pod.gpu_uuids()["gpu"]) == EXCLUSIVE_PROCESS
     assert whole.gpu_uuids()["gpu"] in whole.output("user", "nvidia-smi -L")
 
 

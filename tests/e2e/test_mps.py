@@ -25,7 +25,7 @@ def run_in_daemon_pod(driver, script):
 def test_both_containers_read_their_limits_from_the_daemon(driver, pod):
     """kubernetes-sigs/dra-driver-nvidia-gpu#469 and kubernetes-sigs/dra-driver-nvidia-gpu#605"""
     assert pod.mps_limits("first") == pod.mps_limits("second") == EXAMPLE_LIMITS
-    assert driver.node.gpus.compute_mode(pod.gpu_uuids()["gpu"]) == EXCLUSIVE_PROCESS
+    assert driver.node.gpus.read().compute_mode(pod.gpu_uuids()["gpu"]) == EXCLUSIVE_PROCESS
 
 
 def test_the_daemons_driver_root_is_read_only_and_has_no_shell(driver, pod):

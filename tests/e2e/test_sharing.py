@@ -25,7 +25,7 @@ def test_two_claims_share_one_daemon_which_stays_until_the_last_has_left(driver,
         assert half.output("user", SHOW_LIMITS) == "50 0=20480M"
 
     assert driver.daemon_process() == daemon
-    assert driver.node.gpus.compute_mode(uuid) == EXCLUSIVE_PROCESS
+    assert driver.node.gpus.read().compute_mode(uuid) == EXCLUSIVE_PROCESS
     half.start_mps_server("user")
 
     tenant.delete_pods()

@@ -8,7 +8,11 @@ from tests.rig.vm import disks, oci
 from tests.rig.vm.network import NODE_ADDRESS, TAP
 
 SHELL_PORT = 2222
+# Without the features that are slow to emulate. ERMS, for one, makes copies go byte by byte.
+PROCESSOR = "max,erms=off,fsrm=off,la57=off,pku=off,smap=off"
 KERNEL_ARGUMENTS = (
+    # QEMU translates a library's code anew for each address that it is loaded at.
+    "norandmaps",
     # Hardening costs emulated time, and guards nothing here.
     "mitigations=off init_on_alloc=0 nokaslr audit=0 lsm=capability cryptomgr.notests",
     # A busy host makes an emulated clock look broken.
@@ -22,7 +26,7 @@ class GuestError(Exception):
 
 
 class Machine:
-    """Boots from root.img and var.img in `folder`, and shares `rig` and `simulated-gpu` there.
+    """Boots from root.img and var.img in `folder`, and shares the folder `rig` there.
 
     The caller is in the private network.
     """
@@ -30,8 +34,7 @@ class Machine:
     def __init__(self, folder):
         self.folder = folder
         self.share = folder / "rig"
-        for share in (self.share, folder / "simulated-gpu"):
-            share.mkdir(exist_ok=True)
+        self.share.mkdir(exist_ok=True)
 
     def __enter__(self):
         self._servers = Servers(self.folder)
@@ -42,16 +45,14 @@ class Machine:
 
     def power_on(self):
         """Returns once containerd is up."""
-        share = "local,security_model=passthrough,multidevs=remap"
         options = (
-            "-accel tcg,thread=multi -machine q35 -cpu max -smp 2 -m 4G",
+            f"-accel tcg,thread=multi -machine q35 -cpu {PROCESSOR} -smp 2 -m 4G",
             "-nodefaults -display none -serial stdio -no-reboot",
             "-drive file=root.img,format=raw,if=virtio,readonly=on",
             "-drive file=var.img,format=raw,if=virtio,cache=unsafe",
             f"-netdev tap,id=net,ifname={TAP},script=no,downscript=no",
             "-device virtio-net-pci,netdev=net,romfile=",
-            f"-virtfs {share},path=rig,mount_tag=rig",
-            f"-virtfs {share},path=simulated-gpu,mount_tag=simulated-gpu",
+            "-virtfs local,security_model=passthrough,multidevs=remap,path=rig,mount_tag=rig",
         )
         argv = ["qemu-system-x86_64", *" ".join(options).split()]
         argv += ["-kernel", disks.kernel(), "-initrd", disks.initramfs()]

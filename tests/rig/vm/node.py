@@ -8,10 +8,10 @@ from tests.rig.cluster.control_plane import ControlPlane
 from tests.rig.cluster.waiting import wait_for
 from tests.rig.fetch import conda
 from tests.rig.fetch.cache import cached
-from tests.rig.gpu import SimulatedGpus
 from tests.rig.roots import install_driver
 from tests.rig.vm import debian, disks, network
 from tests.rig.vm.driver_image import dependencies_image
+from tests.rig.vm.gpus import NodeGpus
 from tests.rig.vm.host import fingerprint, run
 from tests.rig.vm.machine import Machine
 
@@ -25,7 +25,7 @@ class VirtualNode:
     layout: str
     control_plane: ControlPlane
     machine: Machine
-    gpus: SimulatedGpus
+    gpus: NodeGpus
 
     def wait_until_ready(self):
         """Wait until the kubelet has reported Ready from the boot that is running."""
@@ -45,8 +45,9 @@ class VirtualNode:
         )
 
     def reboot(self):
+        gpus = self.gpus.read()
         self.machine.power_off()
-        self.gpus.reboot()
+        gpus.reboot()
         self.machine.power_on()
         self.wait_until_ready()
 
@@ -68,8 +69,7 @@ def virtual_node(folder, *, layout, gpus, images, labels):
     )
     _fetch_control_plane()
     machine = Machine(folder)
-    simulated = SimulatedGpus.create(folder / "simulated-gpu", gpus)
-    simulated.write_kernel_files(machine.share / "kernel")
+    simulated = NodeGpus(machine, gpus)
     install_driver(layout, folder / "root", image_release=debian.SUITE)
     disks.make_root_disk(folder / "root", folder / "root.img")
     run("cp", "--sparse=always", seeded_disk(), folder / "var.img")

@@ -15,12 +15,11 @@ done
 mkdir -p /run/rig /run/simulated-gpu /var/log
 ln -sfn /run /var/run
 touch /run/cdi-hook-calls
-for share in rig simulated-gpu; do
-    mount -t 9p -o trans=virtio,version=9p2000.L,msize=524288,cache=none $share /run/$share
-done
+mount -t 9p -o trans=virtio,version=9p2000.L,msize=524288,cache=none rig /run/rig
 
 # What NVIDIA's kernel module would provide.
 if [ -d /run/rig/kernel ]; then
+    cp -a /run/rig/gpus/. /run/simulated-gpu
     cp -a /run/rig/kernel /run/kernel
     mount --bind /run/kernel/proc/devices /proc/devices
     mount --bind /run/kernel/proc/driver /proc/driver
