@@ -6,9 +6,10 @@ import socket
 import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from dra_driver.driver_root.files import DriverFiles
@@ -70,7 +71,7 @@ class Kernel:
             return ()
         return (_NO_UVM,)
 
-    def majors(self) -> dict[str, int]:
+    def majors(self) -> Mapping[str, int]:
         """Of the character devices, by driver name."""
         if self._alt_proc_devices:
             node = RootReader(DriverRoot(PurePosixPath("/"), self._host_root))
@@ -146,7 +147,7 @@ class Kernel:
 
     def _read(self, path: str) -> str:
         try:
-            with open(f"{self._host_root}/{path}", "rb") as file:
+            with open(f"{self._host_root}/{path}", "rb", buffering=0) as file:
                 return file.read().decode(errors="replace")
         except OSError:
             return ""
@@ -168,5 +169,6 @@ def _node_in(root: Path, path: str) -> DeviceNode | None:
     return DeviceNode(path, os.major(status.st_rdev), os.minor(status.st_rdev))
 
 
-def _numbers_by_name(table: str) -> dict[str, int]:
+@lru_cache(maxsize=4)
+def _numbers_by_name(table: str) -> Mapping[str, int]:
     return {name: int(number) for number, name in re.findall(r"(?m)^ *(\d+) (\S+)$", table)}

@@ -1,6 +1,8 @@
 """The CDI spec files of prepared claims."""
 
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +32,20 @@ class CdiFiles:
         return spec if isinstance(spec, dict) else None
 
     def write(self, uid: str, spec: dict[str, Any]) -> None:
-        if self.read(uid) == spec:
-            return  # each write makes the runtime read every spec again
+        self.write_encoded(uid, json.dumps(spec).encode())
+
+    def write_encoded(self, uid: str, spec: bytes) -> None:
+        path = self.path(uid)
+        with suppress(OSError), open(path, "rb") as file:
+            if file.read() == spec:
+                return  # each write makes the runtime read every spec again
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            if not os.path.isdir(self._folder):
+                self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise not_writable(self._folder, error) from error
         # Not durable: a spec is of no use after a reboot, and is written again.
-        replace_file(self.path(uid), json.dumps(spec).encode(), durable=False, mode=0o644)
+        replace_file(path, spec, durable=False, mode=0o644)
 
     def remove(self, uid: str) -> None:
         path = self.path(uid)

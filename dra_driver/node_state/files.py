@@ -12,7 +12,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 def replace_file(path: Path, data: bytes, *, durable: bool, mode: int = 0o600) -> None:
     """The caller makes sure that no other thread writes `path`."""
-    temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
+    temporary = f"{path}{TEMPORARY_SUFFIX}"
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
         with open(os.open(temporary, flags, mode), "wb") as file:
@@ -22,14 +22,14 @@ def replace_file(path: Path, data: bytes, *, durable: bool, mode: int = 0o600) -
                 os.fsync(file.fileno())
         os.replace(temporary, path)
         if durable:
-            folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
             try:
                 os.fsync(folder)
             finally:
                 os.close(folder)
     except OSError as error:
         with suppress(OSError):
-            temporary.unlink()
+            os.unlink(temporary)
         raise not_writable(path, error) from error
 
 

@@ -23,10 +23,8 @@ class NewerFormat(Exception):
 
 
 def encode_record(record: PreparedClaim) -> bytes:
-    claim = record.to_json()
-    return json.dumps(
-        {"version": FORMAT_VERSION, "checksum": _checksum(claim), "claim": claim}
-    ).encode()
+    claim = _canonical(record.to_json())
+    return b'{"version":%d,"checksum":%d,"claim":%b}' % (FORMAT_VERSION, zlib.crc32(claim), claim)
 
 
 def decode_record(data: bytes) -> PreparedClaim:
@@ -40,13 +38,13 @@ def decode_record(data: bytes) -> PreparedClaim:
         raise ValueError("it names no format version")
     if version > FORMAT_VERSION:
         raise NewerFormat(version)
-    if stored.get("checksum") != _checksum(stored.get("claim")):
+    if stored.get("checksum") != zlib.crc32(_canonical(stored.get("claim"))):
         raise ValueError("its checksum does not match")
     return PreparedClaim.model_validate(stored.get("claim"))
 
 
-def _checksum(claim: object) -> int:
-    return zlib.crc32(json.dumps(claim, sort_keys=True, separators=(",", ":")).encode())
+def _canonical(claim: object) -> bytes:
+    return json.dumps(claim, sort_keys=True, separators=(",", ":")).encode()
 
 
 @dataclass(frozen=True)
