@@ -54,6 +54,15 @@ deviceClasses:
   # sharingPolicies are made in any case.
   create: true
 
+# ValidatingAdmissionPolicies: see docs/security.md.
+admission:
+  # Refuse a bad GpuConfig in a claim, a template or a class when it is applied.
+  configs:
+    enabled: true
+  # Keep each node's plugin to its own node's objects.
+  plugin:
+    enabled: true
+
 takeover:
   # Where NVIDIA's DRA driver runs, so that its MPS daemons can be removed with their claims.
   namespace: ""

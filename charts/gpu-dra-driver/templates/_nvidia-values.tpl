@@ -7,6 +7,11 @@ install. One that only spells out NVIDIA's default gets a warning in the notes.
 DynamicMIG MPSSupport NVMLDeviceHealthCheck TimeSlicingSettings
 {{- end }}
 
+{{/* Not empty if NVIDIA's driver may serve other nodes of this cluster. */}}
+{{- define "gpu-dra.besideNvidias" -}}
+{{ .Values.takeover.namespace | default (include "gpu-dra.off" .Values.deviceClasses.create) }}
+{{- end }}
+
 {{/* Gates whose feature is missing here, with what to do instead. */}}
 {{- define "gpu-dra.missingGates" -}}
 ConsumableShares: set sharingPolicies
@@ -34,9 +39,6 @@ PassthroughSupport: keep NVIDIA's driver on the nodes that pass GPUs to virtual 
 {{- end }}
 {{- if include "gpu-dra.on" (dig "kubeletPlugin" "containers" "computeDomains" "gpuCliqueLabelEnabled" false $values) }}
 - kubeletPlugin.containers.computeDomains.gpuCliqueLabelEnabled is not supported: remove it, and let GPU Feature Discovery set the label
-{{- end }}
-{{- if include "gpu-dra.on" (dig "webhook" "enabled" false $values) }}
-- webhook.enabled is not supported: remove it; a bad config is refused when its claim is prepared, with an Event on the pod
 {{- end }}
 {{- if not (has (toString (.Values.consumableShares | default "")) (list "" "disabled")) }}
 - consumableShares is not supported: remove it, and set sharingPolicies
@@ -71,6 +73,9 @@ PassthroughSupport: keep NVIDIA's driver on the nodes that pass GPUs to virtual 
 {{- end }}
 {{- if include "gpu-dra.off" (get $values "resources.gpus.enabled") }}
 - The dotted key resources.gpus.enabled is ignored, as in NVIDIA's chart: GPUs are served.
+{{- end }}
+{{- if include "gpu-dra.on" (dig "webhook" "enabled" false $values) }}
+- webhook.enabled is ignored: admission.configs checks configs, with no webhook or certificate.
 {{- end }}
 {{- if .Values.controller.metrics.profilePath }}
 - controller.metrics.profilePath is ignored: this driver serves no profiles.

@@ -85,6 +85,7 @@ spec:
                           replicas: {type: integer}
                       multiUser: {type: boolean}
                       shmMib: {type: integer}
+                      deviceClassName: {type: string}
                 notices:
                   description: What the controller could not do as the values ask.
                   type: array

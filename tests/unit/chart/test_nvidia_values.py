@@ -63,7 +63,6 @@ def test_nvidias_defaults_install_and_the_notes_say_what_is_ignored():
 def test_asking_for_missing_features_fails_and_names_them_all_at_once():
     asked = {
         "featureGates.PassthroughSupport": "true",
-        "webhook.enabled": "true",
         "consumableShares": "4",
         "resources.gpus.enabled": "false",
         "resources.computeDomains.imex.mode": "hostManaged",
