@@ -27,11 +27,16 @@ spec:
   {{- end }}
 {{- end }}
 
-{{/* The match condition for a request of the kubelet plugin. */}}
+{{/*
+The match conditions for a request of a node's plugin. Every token that a kubelet can get names
+its node. One that names none was made by someone who could as well have named any.
+*/}}
 {{- define "gpu-dra.admission.fromPlugin" -}}
 {{- $account := include "gpu-dra.pluginAccount" . -}}
 - name: from-the-plugin
   expression: request.userInfo.username == 'system:serviceaccount:{{ include "gpu-dra.namespace" . }}:{{ $account }}'
+- name: from-a-node
+  expression: {{ include "gpu-dra.admission.token" "node-name" }} != ''
 {{- if eq $account (include "gpu-dra.controllerAccount" .) }}
 - name: not-from-the-controller
   expression: "!{{ include "gpu-dra.admission.token" "pod-name" }}.startsWith('{{ include "gpu-dra.name" . }}-controller-')"

@@ -34,11 +34,6 @@ variables:
       .filter(device, device.driver != 'gpu.nvidia.com' || device.pool != variables.node))
 validations:
   - reason: Forbidden
-    expression: variables.node != ''
-    message: >-
-      the kubelet plugin's token names no node; outside a pod, make one with
-      `kubectl create token ACCOUNT --bound-object-kind=Node --bound-object-name=NODE`
-  - reason: Forbidden
     expression: variables.kind != 'GpuNode' || variables.versions.all(it, it.metadata.name == variables.node)
     messageExpression: variables.who + ' may write only the GpuNode of that name'
   # Ours are owned by their Node. NVIDIA's, which an adopted claim brings, have a nodeName.

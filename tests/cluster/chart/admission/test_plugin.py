@@ -226,11 +226,11 @@ def test_in_a_claims_status_it_changes_only_the_entries_of_its_own_gpus(server, 
         assert DENIED in refusal(mine, **changes)
 
 
-def test_outside_a_pod_its_token_must_be_bound_to_the_node(plugins):
+def test_outside_a_pod_it_is_held_to_the_node_that_its_token_is_bound_to(plugins):
     mine, other = plugins
     bound = mine.client(boundObjectRef={"kind": "Node", "name": mine.name})
 
-    assert "--bound-object-kind=Node" in mine.refusal("POST", mine.gpu_node(), api=mine.client())
+    assert mine.refusal("POST", other.daemon("local")[0], api=mine.client()) == ""
     for manifest in (mine.gpu_node(), *mine.daemon()):
         assert mine.refusal("POST", manifest, api=bound) == ""
     for manifest in (other.daemon()[0], mine.daemon("evil")[0]):
