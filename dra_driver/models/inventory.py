@@ -186,6 +186,11 @@ class Fault(Model):
     gpu_uuid: str | None = None
     slot: Slot | None = None
 
+    @property
+    def subject(self) -> str:
+        """The UUID, or what stands for the place: a device may get a new one when carved again."""
+        return stand_in_uuid(self.gpu_uuid, self.slot) if self.gpu_uuid and self.slot else self.uuid
+
     def affects(self, device: Device) -> bool:
         if self.slot and self.gpu_uuid == device.gpu.uuid:
             return device.mig is None or self.slot.overlaps(device.mig.slot)

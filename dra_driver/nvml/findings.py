@@ -45,6 +45,7 @@ class Look(Model):
     gpu: Gpu
     gaps: tuple[Gap, ...] = ()
     vitals: Vitals = Vitals()
+    nvlink_ends: tuple[str, ...] = ()  # PCI addresses, and `switch`
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,13 @@ class Failure:
 class Survey(NamedTuple):
     driver: Driver
     results: dict[int, Look | Failure]  # by NVML index; not always every GPU
+    asked_at: float = 0.0  # a time.monotonic() value
+
+
+class GpuProcess(Model):
+    uuid: str  # of the GPU, or in MIG mode of the MIG device
+    pid: int  # in the host's namespace
+    memory_bytes: int | None = None
 
 
 class GpuEvent(Model):

@@ -1,5 +1,6 @@
 """One run of NVML, from a driver root, in one child process."""
 
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
@@ -9,7 +10,7 @@ from typing import Any
 from dra_driver.driver_root import DriverFiles
 from dra_driver.models.inventory import Inventory
 from dra_driver.nvml import codes
-from dra_driver.nvml.findings import Driver, Failure, GpuEvent, Look, Survey
+from dra_driver.nvml.findings import Driver, Failure, GpuEvent, GpuProcess, Look, Survey
 from dra_driver.nvml.pci import pci_place
 from dra_driver.nvml.process import ChildGoneError, ChildProcess, NvmlCallError
 from dra_driver.nvml.reasons import NvmlReason
@@ -52,12 +53,15 @@ class NvmlSession:
         except ChildGoneError as error:
             raise self._driver_error(codes.UNKNOWN, str(error)) from error
         except TimeoutError:
-            raise self._driver_error(codes.HUNG, _silence(timeout_seconds)) from None
+            raise self._driver_error(codes.HUNG, silence(timeout_seconds)) from None
 
-    def survey(self, indices: Iterable[int], hang_seconds: float = HANG_SECONDS) -> Survey:
+    def survey(
+        self, indices: Iterable[int], hang_seconds: float = HANG_SECONDS, *, carvable: bool = False
+    ) -> Survey:
         """Look at these GPUs at once. Raises only for what is no single GPU's fault."""
-        listen = self._on_event is not None
-        futures = {i: self.child.request("look", index=i, listen=listen) for i in indices}
+        options = {"listen": self._on_event is not None, "carvable": carvable}
+        asked_at = time.monotonic()
+        futures = {i: self.child.request("look", index=i, **options) for i in indices}
         # The driver may serve them in turn, so the limit is on time without any answer.
         pending = set(futures.values())
         while pending and (done := wait(pending, hang_seconds, FIRST_COMPLETED).done):
@@ -65,10 +69,17 @@ class NvmlSession:
         results = {
             index: self._parse_look(index, future)
             if future.done()
-            else Failure(codes.HUNG, _silence(hang_seconds))
+            else Failure(codes.HUNG, silence(hang_seconds))
             for index, future in futures.items()
         }
-        return Survey(self.driver, results)
+        return Survey(self.driver, results, asked_at)
+
+    def processes(self, indices: Iterable[int], timeout_seconds: float) -> tuple[GpuProcess, ...]:
+        """Without those of a GPU that fails, or does not answer in time."""
+        futures = [self.child.request("processes", index=index) for index in indices]
+        wait(futures, timeout_seconds)
+        answers = (f.result() for f in futures if f.done() and not f.exception())
+        return tuple(GpuProcess.model_validate(each) for answer in answers for each in answer)
 
     def close(self) -> None:
         self.child.close()
@@ -145,5 +156,5 @@ def read_inventory(files: DriverFiles, host_root: Path) -> tuple[Inventory, tupl
     return inventory, problems_of(driver.count, results)
 
 
-def _silence(seconds: float) -> str:
+def silence(seconds: float) -> str:
     return f"no answer within {seconds:g} s"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dra_driver.models.inventory import Gpu
 from dra_driver.nvml import codes
 from dra_driver.nvml.findings import Failure, Gap, Look
+from dra_driver.nvml.nvlink import nvlink_groups
 from dra_driver.nvml.reasons import NvmlReason
 from dra_driver.problems import Problem
 
@@ -22,6 +23,7 @@ _SUBJECTS = {
     "mig_enabled": "MIG mode",
     "mig": "MIG devices",
     "mig_capacity": "MIG devices' capacities",
+    "mig_tables": "MIG profiles and GPU instances",
     "events": "health events",
 }
 _ARCHITECTURES_WITHOUT_MIG = {"Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ada Lovelace"}
@@ -29,7 +31,11 @@ _ARCHITECTURES_WITHOUT_MIG = {"Kepler", "Maxwell", "Pascal", "Volta", "Turing", 
 
 def offered_gpus(looks: Iterable[Look]) -> tuple[Gpu, ...]:
     """Leaves out only a GPU that might be given out wrongly: whole under MIG, or as another."""
-    gpus = [look.gpu for look in looks if not _may_be_in_mig_mode(look)]
+    clear = [look for look in looks if not _may_be_in_mig_mode(look)]
+    groups = nvlink_groups(clear)
+    gpus = [
+        look.gpu.model_copy(update={"nvlink_group": groups.get(look.gpu.uuid)}) for look in clear
+    ]
     names = Counter(gpu.name for gpu in gpus)
     unique = (gpu for gpu in gpus if gpu.minor is not None or names[gpu.name] == 1)
     return tuple(sorted(unique, key=lambda gpu: gpu.index))
@@ -39,14 +45,15 @@ def problems_of(count: int, results: Mapping[int, Look | Failure]) -> tuple[Prob
     if count == 0:
         remedy = f"check that the GPUs are bound to the nvidia module, and {KERNEL_LOG}"
         return (Problem(NvmlReason.NO_GPUS, "the NVIDIA driver reports no GPU", remedy),)
-    offered = offered_gpus(result for result in results.values() if isinstance(result, Look))
+    looks = (result for result in results.values() if isinstance(result, Look))
+    offered = {gpu.uuid for gpu in offered_gpus(looks)}
     problems = []
     for index, result in sorted(results.items()):
         if isinstance(result, Failure):
             message = f"the GPU at NVML index {index} cannot be read: {result.text}"
             problems.append(Problem(NvmlReason.GPU_UNREADABLE, message, f"{KERNEL_LOG}; {RESET}"))
         else:
-            problems += _problems_of_look(result, is_offered=result.gpu in offered)
+            problems += _problems_of_look(result, is_offered=result.gpu.uuid in offered)
     return tuple(problems)
 
 
@@ -76,9 +83,12 @@ def _problems_of_look(look: Look, is_offered: bool) -> list[Problem]:
     if failed := [gap for gap in look.gaps if gap.code != codes.NO_PERMISSION]:
         message = f"NVML did not give the {_list(failed)} of {label(gpu)}; the rest is offered"
         problems.append(Problem(NvmlReason.GPU_PARTLY_READ, message, KERNEL_LOG))
-    if gpu.mig_enabled and not gpu.mig_devices and not problems:
+    if gpu.mig_enabled and not (gpu.mig_devices or gpu.partitioning or problems):
         message = f"{label(gpu)} is in MIG mode and has no compute instance, so it offers nothing"
-        remedy = "create instances with nvidia-smi mig -cgi PROFILE -C, or turn MIG mode off"
+        remedy = (
+            "create instances with nvidia-smi mig -cgi PROFILE -C, turn MIG mode off, "
+            "or set the Helm value featureGates.DynamicMIG to true"
+        )
         problems.append(Problem(NvmlReason.NO_MIG_DEVICES, message, remedy))
     return problems
 

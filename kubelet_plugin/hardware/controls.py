@@ -4,68 +4,53 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from dra_driver.driver_root import DriverFiles, link_privately
 from dra_driver.nvml import codes
-from dra_driver.nvml.findings import Look
 from dra_driver.nvml.modes import ComputeMode
-from dra_driver.nvml.process import ChildGoneError, NvmlCallError
-from dra_driver.nvml.session import NvmlSession
+from dra_driver.nvml.process import NvmlCallError
+from dra_driver.nvml.session import silence
 from dra_driver.nvml.verdict import KERNEL_LOG, RESET
 from dra_driver.problems import ProblemError
-from kubelet_plugin.hardware.launcher import Launcher, Timing
+from kubelet_plugin.hardware.access import Access
+from kubelet_plugin.hardware.launcher import Timing
 from kubelet_plugin.hardware.reasons import HardwareReason
 from kubelet_plugin.hardware.tracker import Tracker
-from kubelet_plugin.hardware.watcher import Watcher
 
 _LINKS_PREFIX = ".nvidia-smi-"
 
 
 class Controls:
-    """Takes no lock, so a call that hangs holds up no other."""
-
     def __init__(
-        self,
-        host_root: Path,
-        state_folder: Path,
-        tracker: Tracker,
-        watcher: Watcher,
-        timing: Timing,
-        on_hang: Callable[[], None],
+        self, state_folder: Path, tracker: Tracker, access: Access, timing: Timing
     ) -> None:
-        self._state_folder, self._tracker, self._watcher = state_folder, tracker, watcher
-        self._timing, self._on_hang = timing, on_hang
-        self._launcher = Launcher(host_root)
+        self._state_folder, self._tracker = state_folder, tracker
+        self._access, self._timing = access, timing
         for left_by_a_crash in state_folder.glob(f"{_LINKS_PREFIX}*"):
             shutil.rmtree(left_by_a_crash, ignore_errors=True)
-
-    def close(self) -> None:
-        self._launcher.close()
 
     def compute_mode(self, files: DriverFiles, uuid: str) -> ComputeMode | None:
         if self._is_under_mig(uuid):
             return None
         try:
-            return ComputeMode(self._call(files, uuid, "compute_mode"))
+            return ComputeMode(self._access.call(files, uuid, "compute_mode"))
         except NvmlCallError as error:
             if error.code in codes.UNSUPPORTED:
                 return None
-            raise _refusal(f"read the compute mode of {uuid}", error.code, error.text) from error
+            raise refusal(f"read the compute mode of {uuid}", error.code, error.text) from error
 
     def set_compute_mode(self, files: DriverFiles, uuid: str, mode: ComputeMode) -> bool:
         if self._is_under_mig(uuid):
             return False
         try:
-            self._call(files, uuid, "set_compute_mode", mode=int(mode))
+            self._access.call(files, uuid, "set_compute_mode", mode=int(mode))
         except NvmlCallError as error:
             if error.code in codes.UNSUPPORTED:
                 return False
             action = f"set the compute mode of {uuid} to {mode.name}"
-            raise _refusal(action, error.code, error.text) from error
+            raise refusal(action, error.code, error.text) from error
         return True
 
     def set_time_slice(self, files: DriverFiles, uuid: str, level: int) -> None:
@@ -78,46 +63,11 @@ class Controls:
         if code and not (code == codes.NOT_SUPPORTED and level == 0):
             gone = self._tracker.roster.index_of(uuid) is None
             action = f"set the time slice of {uuid}"
-            raise _refusal(action, codes.GPU_IS_LOST if gone else code, text)
+            raise refusal(action, codes.GPU_IS_LOST if gone else code, text)
 
     def _is_under_mig(self, uuid: str) -> bool:
         look = self._tracker.roster.looks.get(uuid)
         return look.gpu.mig_enabled if look else uuid.startswith("MIG-")
-
-    def _call(self, files: DriverFiles, uuid: str, operation: str, **arguments: object) -> Any:
-        roster, watch = self._tracker.roster, self._watcher.watch
-        index = roster.index_of(uuid)
-        arguments |= {"index": index, "uuid": uuid}
-        if watch and index in watch.indices and watch.session.driver.count == roster.count:
-            # Each call can be repeated, should the watcher replace its child just now.
-            with suppress(ChildGoneError):
-                return self._ask(watch.session, operation, arguments)
-        with closing(self._launcher.start(files, self._timing.hang_seconds, lazily=True)) as own:
-            if own.driver.count != roster.count:
-                arguments["index"] = self._find(own, uuid)
-            if arguments["index"] is None:
-                raise NvmlCallError(codes.GPU_IS_LOST, "the driver does not list this GPU")
-            try:
-                return self._ask(own, operation, arguments)
-            except ChildGoneError as error:
-                raise NvmlCallError(codes.UNKNOWN, f"NVML failed: {error}") from error
-
-    def _find(self, session: NvmlSession, uuid: str) -> int | None:
-        """For the moment after a GPU has come or gone, when the roster's indices are stale."""
-        survey = session.survey(range(session.driver.count), self._timing.hang_seconds)
-        for index, result in survey.results.items():
-            if isinstance(result, Look) and result.gpu.uuid == uuid:
-                return index
-        return None
-
-    def _ask(self, session: NvmlSession, operation: str, arguments: dict[str, object]) -> Any:
-        try:
-            return session.child.request(operation, **arguments).result(self._timing.hang_seconds)
-        except TimeoutError:
-            # Left alive, the call might still take effect, after its claim has been undone.
-            session.close()
-            self._on_hang()
-            raise NvmlCallError(codes.HUNG, self._silence) from None
 
     def _run_smi(self, files: DriverFiles, *arguments: str) -> tuple[int, str]:
         """For what NVML has no call. Its exit status is mostly an NVML code."""
@@ -140,15 +90,11 @@ class Controls:
             # Bounded, as a process that is stuck in the kernel does not die.
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=1)
-            return codes.HUNG, self._silence
+            return codes.HUNG, silence(self._timing.hang_seconds)
         return process.returncode, " ".join(output.split())[:300].rstrip(".")
 
-    @property
-    def _silence(self) -> str:
-        return f"no answer within {self._timing.hang_seconds:g} s"
 
-
-def _refusal(action: str, code: int, text: str) -> ProblemError:
+def refusal(action: str, code: int, text: str) -> ProblemError:
     message = f"cannot {action}: {text}"
     if code in (codes.GPU_IS_LOST, codes.RESET_REQUIRED):
         return ProblemError(HardwareReason.GPU_UNREACHABLE, message, RESET)

@@ -5,19 +5,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_driver.driver_root import DriverFiles, DriverLocation
+from dra_driver.models.partitions import Slot
+from dra_driver.nvml.findings import GpuProcess
 from dra_driver.nvml.modes import ComputeMode
 from dra_driver.problems import Problem, ProblemError
+from kubelet_plugin.hardware.access import Access
+from kubelet_plugin.hardware.carving import Carving
 from kubelet_plugin.hardware.controls import Controls
 from kubelet_plugin.hardware.health import HealthPolicy
 from kubelet_plugin.hardware.launcher import Timing
 from kubelet_plugin.hardware.reasons import HardwareReason
 from kubelet_plugin.hardware.store import RosterStore
-from kubelet_plugin.hardware.tracker import Hardware, Tracker
+from kubelet_plugin.hardware.tracker import Carved, Hardware, Tracker
 from kubelet_plugin.hardware.visitor import Visitor
 from kubelet_plugin.hardware.watcher import Watcher
 from kubelet_plugin.worker import Worker
 
-__all__ = ["Hardware", "HardwareMonitor"]
+__all__ = ["Carved", "GpuProcess", "Hardware", "HardwareMonitor"]
 
 # Two of the workers are woken by each change. Unwoken, they only retry a save that failed.
 _IDLE_SECONDS = 60.0
@@ -53,14 +57,11 @@ class HardwareMonitor:
             Worker("gpu-visitor", self._visitor.step, _IDLE_SECONDS),
             Worker("gpu-announcer", self._announce, _IDLE_SECONDS),
         )
-        self._controls = Controls(
-            location.host_root,
-            state_folder,
-            self._tracker,
-            self._watcher,
-            timing,
-            on_hang=self._renew_watch,
+        self._access = Access(
+            location.host_root, self._tracker, self._watcher, timing, on_hang=self._renew_watch
         )
+        self._controls = Controls(state_folder, self._tracker, self._access, timing)
+        self._carving = Carving(self._access)
 
     def start(self) -> None:
         for worker in self._workers:
@@ -68,7 +69,7 @@ class HardwareMonitor:
 
     def stop(self) -> None:
         # First, as this ends whatever the workers wait for.
-        for part in (self._watcher, self._visitor, self._controls):
+        for part in (self._watcher, self._visitor, self._access):
             part.close()
         for worker in self._workers:
             worker.stop()
@@ -97,6 +98,29 @@ class HardwareMonitor:
 
     def set_time_slice(self, uuid: str, level: int) -> None:
         self._controls.set_time_slice(self._usable_files(), uuid, level)
+
+    def processes(self, timeout_seconds: float = 2.0) -> tuple[GpuProcess, ...]:
+        """Compute processes and MPS clients on the GPUs in service. Never raises."""
+        watch = self._watcher.watch
+        return watch.session.processes(watch.indices, timeout_seconds) if watch else ()
+
+    def track_carved(self, carved: Callable[[], Carved]) -> None:
+        """`carved` is asked at each look, and must not wait. All other instances are foreign."""
+        self._tracker.carved = carved
+
+    def look_again(self, uuid: str) -> None:
+        self._carving.look_again(self._usable_files(), uuid)
+
+    def create_instance(self, uuid: str, slot: Slot) -> None:
+        """A GPU instance, and a compute instance that fills it."""
+        self._carving.create(self._usable_files(), uuid, slot)
+
+    def destroy_instance(self, uuid: str, slot: Slot) -> None:
+        self._carving.destroy(self._usable_files(), uuid, slot)
+
+    def set_mig_mode(self, uuid: str, enabled: bool) -> None:
+        """Refused unless the GPU is idle, has no instance, and needs no reset for it."""
+        self._carving.set_mode(self._usable_files(), uuid, enabled)
 
     def _usable_files(self) -> DriverFiles:
         hardware = self.current(self._timing.hang_seconds)

@@ -45,7 +45,9 @@ class Roster(Model):
 
     def faults(self, gpus: tuple[Gpu, ...]) -> tuple[Fault, ...]:
         present = {gpu.uuid for gpu in gpus} | {mig.uuid for gpu in gpus for mig in gpu.mig_devices}
-        return tuple(fault for fault in self.ledger.faults if fault.uuid in present)
+        return tuple(
+            fault for fault in self.ledger.faults if (fault.gpu_uuid or fault.uuid) in present
+        )
 
     def problems(self) -> tuple[Problem, ...]:
         faulty = tuple(
@@ -115,7 +117,10 @@ def _completed(look: Look, before: Look | None) -> Look:
         return look
     if look.vitals.needs:
         gpu = before.gpu.model_copy(update={"index": look.gpu.index})
-        return Look(gpu=gpu, gaps=before.gaps, vitals=look.vitals)
+        return before.model_copy(update={"gpu": gpu, "vitals": look.vitals})
+    if look.gpu.mig_enabled and look.gpu.partitioning:
+        # MIG mode takes the links down, and they return when the GPU is given out whole.
+        look = look.model_copy(update={"nvlink_ends": look.nvlink_ends or before.nvlink_ends})
     unread = {gap.subject for gap in look.gaps} & Gpu.model_fields.keys() - {"mig_enabled"}
     if "pci_bus_id" in unread:
         unread |= {"pcie_root", "numa_node"}

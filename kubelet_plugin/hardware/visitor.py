@@ -62,7 +62,9 @@ class Visitor:
                 if session.driver.count != roster.count:
                     self._on_new_count()
                     return
-                survey = session.survey(roster.released, self._timing.hang_seconds)
+                survey = session.survey(
+                    roster.released, self._timing.hang_seconds, carvable=self._tracker.dynamic_mig
+                )
         except ProblemError as error:
             log.debug("a look at faulty GPUs failed: %s", error)
             return

@@ -84,7 +84,9 @@ class Watcher:
                 old.session.close()
 
     def _survey(self, watch: Watch) -> None:
-        survey = watch.session.survey(watch.indices, self._timing.hang_seconds)
+        survey = watch.session.survey(
+            watch.indices, self._timing.hang_seconds, carvable=self._tracker.dynamic_mig
+        )
         self._tracker.note_survey(watch.session.files, survey)
 
     def _drop(self) -> None:

@@ -50,7 +50,7 @@ def describe(handle: Any, reading: Reading) -> Json:
         "architecture": _architecture,
         "cuda_compute_capability": _compute_capability,
         "memory_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).total or None,
-        "pci_bus_id": _pci_bus_id,
+        "pci_bus_id": lambda gpu: _bus_id(pynvml.nvmlDeviceGetPciInfo(gpu)),
         "addressing_mode": _addressing_mode,
     }
     return {field: reading.get(field, read, handle) for field, read in readers.items()}
@@ -77,6 +77,35 @@ def uncorrectable_errors(handle: Any) -> int:
     return int(Reading().get("ecc", pynvml.nvmlDeviceGetTotalEccErrors, handle, *kind) or 0)
 
 
+def nvlink_ends(handle: Any) -> list[str]:
+    """What its active links lead to: PCI addresses, and `switch` for any NVSwitch."""
+    reading, ends = Reading(), set()
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not reading.get("nvlink", pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
+        kind = reading.get("nvlink", pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            ends.add("switch")
+        elif pci := reading.get("nvlink", pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            ends.add(_bus_id(pci) or "")
+    return sorted(ends)
+
+
+def processes(handle: Any, uuid: str) -> list[Json]:
+    """Compute processes and MPS clients, under the field names of findings.GpuProcess."""
+    lists = (
+        pynvml.nvmlDeviceGetComputeRunningProcesses,
+        pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
+    )
+    # Some drivers name a client in both lists.
+    memory_by_pid = {
+        process.pid: process.usedGpuMemory
+        for read in lists
+        for process in Reading().get("processes", read, handle) or ()
+    }
+    return [{"uuid": uuid, "pid": pid, "memory_bytes": n} for pid, n in memory_by_pid.items()]
+
+
 def _architecture(handle: Any) -> str:
     return _ARCHITECTURES.get(pynvml.nvmlDeviceGetArchitecture(handle), "Unknown")
 
@@ -86,9 +115,9 @@ def _compute_capability(handle: Any) -> str:
     return f"{major}.{minor}"
 
 
-def _pci_bus_id(handle: Any) -> str | None:
+def _bus_id(pci_info: Any) -> str | None:
     # NVML pads the domain to eight digits; the kernel pads it to four.
-    domain, _, rest = pynvml.nvmlDeviceGetPciInfo(handle).busId.lower().partition(":")
+    domain, _, rest = pci_info.busId.lower().partition(":")
     return f"{domain.lstrip('0').zfill(4)}:{rest}" if rest else None
 
 

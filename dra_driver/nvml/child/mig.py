@@ -1,5 +1,6 @@
 """The MIG devices that exist on a GPU, under the field names of models.inventory.MigDevice."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pynvml
@@ -59,16 +60,27 @@ def describe(handle: Any, devices: dict[tuple[str, int, int], Any], reading: Rea
     return sorted(described, key=lambda mig: (mig["placement_start"], mig["compute_instance_id"]))
 
 
-def _profile_names(handle: Any) -> dict[int, str]:
-    names = {}
+def profile_infos(handle: Any) -> list[Any]:
+    return enumerated(lambda index: pynvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index))
+
+
+def enumerated(read: Callable[[int], Any]) -> list[Any]:
+    """NVML's profiles have gaps, which it does not support, and an end, which is invalid."""
+    found = []
     for index in range(_MOST_PROFILES):
         try:
-            info = pynvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index)
-            names[info.id] = info.name.removeprefix("MIG ")
+            found.append(read(index))
         except pynvml.NVMLError as error:
-            if error.value != codes.NOT_SUPPORTED:
+            if error.value == codes.INVALID_ARGUMENT:
                 break
-    return names
+            if error.value != codes.NOT_SUPPORTED:
+                raise
+    return found
+
+
+def _profile_names(handle: Any) -> dict[int, str]:
+    infos = Reading().get("mig", profile_infos, handle) or ()
+    return {info.id: info.name.removeprefix("MIG ") for info in infos}
 
 
 def _profile(device: Any, instance_profile: str | None, attributes: Any) -> str:

@@ -1,6 +1,7 @@
 """What the parent can ask. Each request runs in a thread of its own."""
 
 import ctypes
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 import pynvml
 
 from dra_driver.nvml import codes
-from dra_driver.nvml.child import gpu, mig
+from dra_driver.nvml.child import gpu, mig, partitions
 from dra_driver.nvml.child.events import EventListener
 from dra_driver.nvml.child.reading import Json, Reading
 
 _RETRY_GAPS_SECONDS = 10.0
+# Links through NVSwitches come up only once the fabric manager has started.
+_REREAD_LINKS_SECONDS = 60.0
 
 
 class _AttachedGpu:
@@ -20,13 +23,18 @@ class _AttachedGpu:
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
         self._listener = EventListener(self.handle, self.uuid, send_event)
+        # So that no look sees half of a change to the MIG layout.
+        self.layout_lock = threading.Lock()
+        self._tables = partitions.Tables(self.handle)
+        self._nvlink_ends: list[str] = []
+        self._links_due = 0.0
         self._layout: object = ()
         self._described_at = 0.0
         self._description: Json = {}
         self._gaps: list[Json] = []
         self._uncorrectable_errors = 0
 
-    def look(self, listen: bool) -> Json:
+    def look(self, listen: bool, carvable: bool) -> Json:
         """The full description costs many calls, so it is read again only when in doubt."""
         reading = Reading()
         if listen:
@@ -37,9 +45,17 @@ class _AttachedGpu:
         retry = self._gaps and time.monotonic() - self._described_at > _RETRY_GAPS_SECONDS
         if layout != self._layout or retry:
             self._describe(devices)
-            self._layout = layout
+            self._layout, self._links_due = layout, 0.0
+        if time.monotonic() >= self._links_due:
+            self._nvlink_ends = gpu.nvlink_ends(self.handle)
+            self._links_due = time.monotonic() + _REREAD_LINKS_SECONDS
+        description = dict(self._description)
+        if carvable:
+            in_mig_mode = devices is not None
+            description["partitioning"] = reading.get("mig_tables", self._tables.read, in_mig_mode)
         return {
-            "gpu": self._description,
+            "gpu": description,
+            "nvlink_ends": self._nvlink_ends,
             "gaps": reading.gaps + self._gaps,
             "vitals": {**vitals, "uncorrectable_errors": self._uncorrectable_errors},
         }
@@ -82,8 +98,29 @@ class Operations:
             "cuda_driver_version": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         }
 
-    def look(self, index: int, listen: bool) -> Json:
-        return self._gpu(index).look(listen)
+    def look(self, index: int, listen: bool, carvable: bool = False) -> Json:
+        attached = self._gpu(index)
+        with attached.layout_lock:
+            return attached.look(listen, carvable)
+
+    def processes(self, index: int) -> list[Json]:
+        attached = self._gpu(index)
+        devices = mig.list_devices(attached.handle, Reading())
+        if devices is None:
+            return gpu.processes(attached.handle, attached.uuid)
+        return [it for (uuid, _, _), each in devices.items() for it in gpu.processes(each, uuid)]
+
+    def create_instance(self, index: int, uuid: str, slot: Json) -> None:
+        with self._gpu(index).layout_lock:
+            partitions.create(self._handle(index, uuid), slot)
+
+    def destroy_instance(self, index: int, uuid: str, slot: Json) -> None:
+        with self._gpu(index).layout_lock:
+            partitions.destroy(self._handle(index, uuid), slot)
+
+    def set_mig_mode(self, index: int, uuid: str, enabled: bool) -> None:
+        with self._gpu(index).layout_lock:
+            partitions.set_mode(self._handle(index, uuid), enabled)
 
     def compute_mode(self, index: int, uuid: str) -> int:
         return int(pynvml.nvmlDeviceGetComputeMode(self._handle(index, uuid)))

@@ -22,7 +22,7 @@ class Case(Model):
 
 
 class Ledger(Model):
-    cases: dict[str, Case] = Field(default_factory=dict)  # by the device's UUID
+    cases: dict[str, Case] = Field(default_factory=dict)  # by Fault.subject
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -41,9 +41,9 @@ class Ledger(Model):
         """Faults that arrive while a device is out restart its hold-down, but are no new strike."""
         cases = dict(self.cases)
         for fault in faults:
-            case = cases.get(fault.uuid, Case(gpu_uuid=gpu_uuid))
+            case = cases.get(fault.subject, Case(gpu_uuid=gpu_uuid))
             is_new = all(fault.kind != other.kind for other in case.faults)
-            cases[fault.uuid] = Case(
+            cases[fault.subject] = Case(
                 gpu_uuid=gpu_uuid,
                 faults=(*case.faults, fault) if is_new else case.faults,
                 strikes=case.strikes if case.faults else case.strikes + 1,

@@ -13,14 +13,15 @@ def faults_of_event(event: GpuEvent, gpu: Gpu | None, policy: HealthPolicy) -> l
         return [Fault(uuid=event.uuid, kind=FaultKind.ECC, message=_ECC_MESSAGE)]
     if not policy.is_fatal(event.xid):
         return []
-    # The compute instances of one GPU instance share its memory and engines, and so its faults.
-    mig_devices = gpu.mig_devices if gpu else ()
-    struck = [mig.uuid for mig in mig_devices if mig.gpu_instance_id == event.gpu_instance_id]
     message = f"XID {event.xid}: {FATAL_XIDS.get(event.xid, 'listed in health.fatalXids')}"
-    return [
-        Fault(uuid=uuid, kind=FaultKind.XID, value=str(event.xid), message=message)
-        for uuid in struck or [event.uuid]
-    ]
+    fault = Fault(uuid=event.uuid, kind=FaultKind.XID, value=str(event.xid), message=message)
+    # The compute instances of one GPU instance share its memory and engines, and so its faults.
+    faults = []
+    for mig in gpu.mig_devices if gpu else ():
+        if mig.gpu_instance_id == event.gpu_instance_id:
+            place = {"gpu_uuid": event.uuid, "slot": mig.slot} if gpu and gpu.partitioning else {}
+            faults.append(fault.model_copy(update={"uuid": mig.uuid, **place}))
+    return faults or [fault]
 
 
 def faults_of_result(uuid: str, result: Look | Failure) -> list[Fault]:

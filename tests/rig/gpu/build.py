@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.rig.fetch.cache import cached
 
 SOURCES = Path(__file__).parent / "c"
-LIBRARY_SOURCES = ("state.c", "system.c", "device.c", "mig.c", "events.c")
+LIBRARY_SOURCES = sorted(path.name for path in SOURCES.glob("*.c") if path.name != "smi.c")
 
 
 def build_library(version, without=()):

@@ -16,10 +16,11 @@ class HardwareRefusal(Exception):
 
 class Instance(NamedTuple):
     gpu_instance_id: int
-    compute_instance_id: int
+    compute_instance_id: int  # -1 for a GPU instance that has none
     profile_id: int
     start: int
     compute_slices: int
+    through_nvml: int  # 0 for an operator's
     uuid: str
 
 
@@ -47,7 +48,8 @@ def add_instance(folder, shape, compute_slices=None):
     profile = next((p for p in profiles.values() if p.name == name), None)
     if profile is None:
         raise HardwareRefusal(f"this GPU has no MIG profile {name}")
-    compute_slices = compute_slices or [profile.slices]
+    if compute_slices is None:
+        compute_slices = [profile.slices]
     if sum(compute_slices) > profile.slices:
         raise HardwareRefusal(f"{name} has only {profile.slices} compute slices")
     gpu_uuid = state.read_facts(folder)["uuid"]
@@ -63,14 +65,21 @@ def add_instance(folder, shape, compute_slices=None):
         for position, slices in enumerate(compute_slices):
             # As on hardware, the same instance gets the same UUID when it is made again.
             own = uuid.uuid5(uuid.NAMESPACE_OID, f"{gpu_uuid}/{name}/{start}/{position}/{slices}")
-            added.append(Instance(number, position, profile.id, start, slices, f"MIG-{own}"))
-        state.write_rows(folder / "instances", existing + added)
+            added.append(Instance(number, position, profile.id, start, slices, 0, f"MIG-{own}"))
+        empty = Instance(number, -1, profile.id, start, 0, 0, "-")
+        state.write_rows(folder / "instances", existing + (added or [empty]))
     return added
 
 
-def remove_instance(folder, mig_uuid):
+def gpu_instances(folder):
+    names = {profile.id: profile.name for profile in read_profiles(folder)}
+    placed = {(instance.start, names[instance.profile_id]) for instance in read_instances(folder)}
+    return [f"{name}@{start}" for start, name in sorted(placed)]
+
+
+def remove_instances(folder, condition):
     with state.editing(folder):
-        kept = [instance for instance in read_instances(folder) if instance.uuid != mig_uuid]
+        kept = [instance for instance in read_instances(folder) if not condition(instance)]
         state.write_rows(folder / "instances", kept)
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tests.rig.gpu import kernel, mig, state
 from tests.rig.gpu.mig import HardwareRefusal
-from tests.rig.gpu.presets import MIB
+from tests.rig.gpu.presets import HOPPER, MIB
 
 _ECC_EVENT, _XID_EVENT = 0x2, 0x8
 _HANG = _ALL = -1
+_SWITCH = 256
 
 
 class NvmlCode(IntEnum):
@@ -22,6 +23,7 @@ class NvmlCode(IntEnum):
     RESET_REQUIRED = 16
     VERSION_MISMATCH = 18
     IN_USE = 19
+    INSUFFICIENT_RESOURCES = 23
     UNKNOWN = 999
 
 
@@ -40,6 +42,7 @@ class SimulatedGpus:
             state.write_rows(node.folder / name, [])
         for index, spec in enumerate(gpus):
             _create_gpu(node.folder / f"gpu{index}", index, spec)
+            state.update_facts(node.folder / f"gpu{index}", _nvlinks(index, gpus))
             if spec.mig is not None:
                 node.set_mig(index, spec.mig)
         facts = {"gpus": len(gpus), "cuda": cuda_version, "owner": os.geteuid()}
@@ -62,7 +65,22 @@ class SimulatedGpus:
         return [state.read_facts(folder)["uuid"] for folder in self._gpu_folders()]
 
     def mig_uuids(self, gpu):
-        return [instance.uuid for instance in mig.read_instances(self._folder_of(gpu))]
+        instances = mig.read_instances(self._folder_of(gpu))
+        return [instance.uuid for instance in instances if instance.compute_instance_id >= 0]
+
+    def gpu_instances(self, gpu):
+        """Such as ["1g.5gb@0", "3g.20gb@4"], with or without compute instances."""
+        return mig.gpu_instances(self._folder_of(gpu))
+
+    def mig_enabled(self, gpu):
+        return (self._folder_of(gpu) / "mig-mode").read_text() == "1"
+
+    def mig_mode_pending(self, gpu):
+        return (self._folder_of(gpu) / "mig-mode-pending").read_text() == "1"
+
+    def mig_calls(self, gpu):
+        """The NVML functions that were called to change the GPU's MIG mode or instances."""
+        return (self._folder_of(gpu) / "mig-calls").read_text().split()
 
     def compute_mode(self, gpu):
         """0 is default, 2 prohibited and 3 exclusive process."""
@@ -102,42 +120,76 @@ class SimulatedGpus:
             raise HardwareRefusal("this GPU has no MIG")
         state.write_rows(folder / "instances", [])
         state.write_setting(folder / "mig-mode", shapes is not None)
+        state.write_setting(folder / "mig-mode-pending", 0)
+        state.update_facts(folder, {"operator-mig-mode": int(shapes is not None)})
         for shape in shapes or ():
             self.add_mig(gpu, shape)
 
     def request_mig_mode(self, gpu, enabled):
         """As `nvidia-smi -mig` on an A100 that is in use: the change waits for `reset`."""
-        state.update_facts(self._folder_of(gpu), {"pending-mig-mode": int(enabled)})
+        differs = enabled != self.mig_enabled(gpu)
+        state.write_setting(self._folder_of(gpu) / "mig-mode-pending", differs)
 
     def add_mig(self, gpu, shape, compute_slices=None):
-        """Return the new MIG devices' UUIDs: one, unless `compute_slices` lists several sizes."""
+        """Return the new MIG devices' UUIDs: one, unless `compute_slices` lists their sizes."""
         folder = self._folder_of(gpu)
-        if (folder / "mig-mode").read_text() != "1":
+        if not self.mig_enabled(gpu):
             raise HardwareRefusal("MIG mode is off")
         return [instance.uuid for instance in mig.add_instance(folder, shape, compute_slices)]
 
     def remove_mig(self, gpu, mig_uuid):
-        mig.remove_instance(self._folder_of(gpu), mig_uuid)
+        mig.remove_instances(self._folder_of(gpu), lambda instance: instance.uuid == mig_uuid)
+
+    def add_process(self, device_uuid, pid, memory_bytes=0, mps=False, graphics=False):
+        """NVML lists it, and refuses to destroy its MIG device or to change its GPU's mode."""
+        for folder in self._gpu_folders():
+            ids = {instance.uuid: instance[:2] for instance in mig.read_instances(folder)}
+            ids[state.read_facts(folder)["uuid"]] = (_ALL, _ALL)
+            if device_uuid in ids:
+                kind = "M" if mps else "G" if graphics else "C"
+                state.append_row(folder / "processes", [pid, kind, *ids[device_uuid], memory_bytes])
+                return
+        raise HardwareRefusal(f"there is no device {device_uuid}")
+
+    def remove_process(self, pid):
+        for path in (folder / "processes" for folder in self._gpu_folders()):
+            state.write_rows(path, [row for row in state.read_rows(path) if row[0] != str(pid)])
+
+    def attach_monitoring(self, gpu, attached=True):
+        """As DCGM does: no process is listed, yet MIG mode cannot change."""
+        state.update_facts(self._folder_of(gpu), {"unseen-client": int(attached)})
 
     def reset(self, gpu, force=False):
-        """As `nvidia-smi --gpu-reset`, which also brings back a lost GPU here."""
+        """As `nvidia-smi --gpu-reset`, which also brings back a lost GPU here.
+
+        Instances made through NVML go. The operator's stay, as if a script made them again.
+        """
         if self.is_held(gpu) and not force:
             raise HardwareRefusal(f"GPU {gpu} is in use by another process")
         folder = self._folder_of(gpu)
         facts = state.read_facts(folder)
-        if pending := facts.get("pending-mig-mode"):
-            self.set_mig(gpu, [] if pending == "1" else None)
-        passing = ("lost", "removed", "reset-required", "recovery-action", "pending-mig-mode")
+        if self.mig_mode_pending(gpu):
+            self.set_mig(gpu, None if self.mig_enabled(gpu) else [])
+        mig.remove_instances(folder, lambda instance: instance.through_nvml)
+        state.write_rows(folder / "processes", [])
+        passing = ("lost", "removed", "reset-required", "recovery-action")
         sound, has_ecc = dict.fromkeys(passing), "ecc-errors" in facts
         state.write_setting(folder / "compute-mode", 0)
         state.write_setting(folder / "time-slice", 0)
         state.update_facts(folder, sound | {"ecc-errors": 0 if has_ecc else None})
 
-    def reboot(self):
-        """Settings and faults go. MIG instances stay, as if a boot script made them again."""
+    def reboot(self, boot_script=True):
+        """Settings, faults and instances go. A `boot_script` restores the operator's MIG set-up."""
         self.clear_faults()
         for index in self._indices():
             self.reset(index, force=True)
+            folder = self._folder_of(index)
+            facts = state.read_facts(folder)
+            if int(facts["architecture"]) >= HOPPER:  # only earlier GPUs remember their mode
+                mode = boot_script and facts.get("operator-mig-mode") == "1"
+                state.write_setting(folder / "mig-mode", mode)
+            if not (boot_script and self.mig_enabled(index)):
+                state.write_rows(folder / "instances", [])
         state.update_facts(self.folder, {"boot-id": uuid.uuid4()})
         for node_root in (self.folder / "node-roots").read_text().splitlines():
             kernel.write_file(Path(node_root) / kernel.BOOT_ID, f"{self.boot_id}\n")
@@ -203,6 +255,20 @@ class SimulatedGpus:
         return self.folder / f"gpu{self._index_of(gpu)}"
 
 
+def _pci_bus(index):
+    return 0x3B + 4 * index
+
+
+def _nvlinks(index, specs):
+    own = set(specs[index].nvlink.split())
+    ends = [_SWITCH] * ("switch" in own) + [
+        _pci_bus(other)
+        for other, spec in enumerate(specs)
+        if other != index and own.intersection(spec.nvlink.split()) - {"switch"}
+    ]
+    return {f"nvlink-{link}": end for link, end in enumerate(ends * 2)}
+
+
 def _create_gpu(folder, index, spec):
     folder.mkdir(exist_ok=True)
     facts = {
@@ -215,7 +281,7 @@ def _create_gpu(folder, index, spec):
         "compute-minor": spec.compute_capability[1],
         "memory": spec.memory_mib and spec.memory_mib * MIB,
         "addressing-mode": spec.addressing_mode,
-        "pci-bus": 0x3B + 4 * index,
+        "pci-bus": _pci_bus(index),
         "numa-node": spec.numa_node,
         "max-mig-devices": 7 if spec.profiles else 0,
         "parent-memory-denied": int(spec.parent_memory_denied),
@@ -225,7 +291,7 @@ def _create_gpu(folder, index, spec):
     (folder / "facts").unlink(missing_ok=True)
     state.update_facts(folder, facts)
     mig.write_profiles(folder, spec.profiles)
-    for name in ("instances", "held"):
+    for name in ("instances", "processes", "mig-calls", "held"):
         state.write_rows(folder / name, [])
-    for name in ("compute-mode", "time-slice", "mig-mode"):
+    for name in ("compute-mode", "time-slice", "mig-mode", "mig-mode-pending"):
         state.write_setting(folder / name, 0)

@@ -66,6 +66,8 @@ class GpuSpec:
     uuid: str | None = None  # random unless given
     minor: int | None = None  # the index unless given
     numa_node: int = 0
+    # GPUs that share a word are linked directly, or for the word "switch" through NVSwitches.
+    nvlink: str = ""
 
 
 def a100(**changes):

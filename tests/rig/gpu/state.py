@@ -6,9 +6,11 @@
     held                   empty; a process that has NVML open keeps a shared lock on it
     gpu<N>/facts           key, value: the GPU's description and health
     gpu<N>/profiles        its MIG profiles and their placements
-    gpu<N>/instances       a line for each MIG compute instance
+    gpu<N>/instances       a line for each compute instance, or GPU instance that has none
+    gpu<N>/processes       PID, kind, GPU instance, compute instance, bytes
+    gpu<N>/mig-calls       the name of each call that tried to change MIG; only ever appended to
     gpu<N>/held            as above, for a process that has this GPU open
-    gpu<N>/compute-mode, time-slice, mig-mode      one digit each
+    gpu<N>/compute-mode, time-slice, mig-mode, mig-mode-pending      one digit each
 
 Whole files are replaced by a rename and digits are written in place, so a reader needs no lock.
 What a process on the node may change has a file to itself.

@@ -15,7 +15,7 @@ enum { RECOVERY_ACTION_BRANCH = 565 };
     } while (0)
 
 /* A GPU that awaits a reset still gives its identity, but nothing that needs it to work. */
-static nvmlReturn_t working(Target target) {
+nvmlReturn_t working(Target target) {
     return number_of(target.gpu, "reset-required", 0) ? NVML_ERROR_RESET_REQUIRED : NVML_SUCCESS;
 }
 
@@ -75,12 +75,17 @@ nvmlReturn_t nvmlDeviceGetAddressingMode(nvmlDevice_t device, nvmlDeviceAddressi
     return NVML_SUCCESS;
 }
 
+nvmlPciInfo_t pci_info(unsigned bus) {
+    nvmlPciInfo_t pci = {.bus = bus};
+    snprintf(pci.busId, sizeof pci.busId, "00000000:%02X:00.0", bus & 255);
+    snprintf(pci.busIdLegacy, sizeof pci.busIdLegacy, "0000:%02X:00.0", bus & 255);
+    return pci;
+}
+
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
     WHOLE_DEVICE(device);
-    *pci = (nvmlPciInfo_t){0};
     FACT("pci-bus", pci->bus);
-    snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", pci->bus & 255);
-    snprintf(pci->busIdLegacy, sizeof pci->busIdLegacy, "0000:%02X:00.0", pci->bus & 255);
+    *pci = pci_info(pci->bus);
     return NVML_SUCCESS;
 }
 

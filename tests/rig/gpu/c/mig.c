@@ -1,7 +1,7 @@
 /* MIG profiles, and the instances that exist. */
 #include "state.h"
 
-static nvmlReturn_t in_mig_mode(Target target) {
+nvmlReturn_t in_mig_mode(Target target) {
     return setting(target.gpu, "mig-mode") ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
@@ -15,7 +15,7 @@ nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsign
     WHOLE_DEVICE(device);
     if (!number_of(target.gpu, "max-mig-devices", 0)) return NVML_ERROR_NOT_SUPPORTED;
     *current = setting(target.gpu, "mig-mode");
-    *pending = number_of(target.gpu, "pending-mig-mode", *current);
+    *pending = *current ^ setting(target.gpu, "mig-mode-pending");
     return NVML_SUCCESS;
 }
 
@@ -91,7 +91,7 @@ nvmlReturn_t nvmlDeviceGetGpuInstanceProfileInfoV(nvmlDevice_t device, unsigned 
                                                   nvmlGpuInstanceProfileInfo_v2_t *info) {
     Profile profile;
     WHOLE_DEVICE(device);
-    TRY(in_mig_mode(target));
+    if (!number_of(target.gpu, "max-mig-devices", 0)) return NVML_ERROR_NOT_SUPPORTED;
     if (info->version != nvmlGpuInstanceProfileInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     if (index >= NVML_GPU_INSTANCE_PROFILE_COUNT) return NVML_ERROR_INVALID_ARGUMENT;
     if (!profile_by(target.gpu, false, index, &profile)) return NVML_ERROR_NOT_SUPPORTED;
@@ -103,7 +103,6 @@ nvmlReturn_t nvmlDeviceGetGpuInstancePossiblePlacements_v2(
     nvmlDevice_t device, unsigned id, nvmlGpuInstancePlacement_t *placements, unsigned *count) {
     Profile profile;
     WHOLE_DEVICE(device);
-    TRY(in_mig_mode(target));
     if (!is_privileged()) return NVML_ERROR_NO_PERMISSION;
     if (!profile_by(target.gpu, true, id, &profile)) return NVML_ERROR_NOT_SUPPORTED;
     *count = 0;

@@ -65,8 +65,8 @@ int instances_of(int gpu, Instance found[MAX_INSTANCES]) {
     int count = 0;
     if (!file) return 0;
     for (Instance *next = found; count < MAX_INSTANCES; next = &found[++count])
-        if (fscanf(file, "%d %d %d %d %d %63s", &next->gi, &next->ci, &next->profile_id,
-                   &next->start, &next->compute_slices, next->uuid) != 6)
+        if (fscanf(file, "%d %d %d %d %d %d %63s", &next->gi, &next->ci, &next->profile_id,
+                   &next->start, &next->compute_slices, &next->through_nvml, next->uuid) != 7)
             break;
     fclose(file);
     return count;

@@ -9,12 +9,16 @@
 #pragma GCC visibility push(hidden)
 
 enum { MAX_GPUS = 32, MAX_INSTANCES = 8, NO_GPU = -1, WHOLE_GPU = -1, TEXT_SIZE = 128 };
+enum { MAX_PROCESSES = 256, NO_CI = -1 };
 
 /* What a device handle stands for. */
 typedef struct { int gpu, gi, ci; } Target;
 
-/* One line of gpu<N>/instances. A GPU instance without compute instances has ci -1. */
-typedef struct { int gi, ci, profile_id, start, compute_slices; char uuid[64]; } Instance;
+/* One line of gpu<N>/instances. A GPU instance without compute instances has NO_CI. */
+typedef struct { int gi, ci, profile_id, start, compute_slices, through_nvml; char uuid[64]; } Instance;
+
+/* One line of gpu<N>/processes. Its kind is C for compute, M for MPS client, G for graphics. */
+typedef struct { nvmlProcessInfo_t info; char kind; } Process;
 
 /* One line of gpu<N>/profiles. */
 typedef struct {
@@ -32,6 +36,10 @@ nvmlReturn_t change_setting(int gpu, const char *name, int value);
 int instances_of(int gpu, Instance found[MAX_INSTANCES]);
 bool instance_at(Target target, Instance *found);
 bool profile_by(int gpu, bool by_id, unsigned wanted, Profile *found);
+int processes_of(Target target, Process found[MAX_PROCESSES]);
+nvmlPciInfo_t pci_info(unsigned bus);
+nvmlReturn_t in_mig_mode(Target target);
+nvmlReturn_t working(Target target);
 
 bool is_privileged(void);
 bool is_root(void);
