@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, StringConstraints
 
 from dra_driver.models.base import Model
 from dra_driver.models.claims import AllocatedDevice, ClaimRef
+from dra_driver.models.partitions import Slot
 from dra_driver.models.shapes import Shape, parse_name
 
 # Ids become parts of paths and of object names.
@@ -60,6 +61,14 @@ class GpuSetting(Stored):
     time_slice: int = 0
 
 
+class MigMode(Stored):
+    """The MIG mode that the claim needs of a GPU which can change it."""
+
+    uuid: str
+    enabled: bool
+    previous: bool  # before the first of the claims that hold the GPU now
+
+
 class PreparedDevice(Stored):
     allocation: AllocatedDevice
     uuid: str
@@ -67,6 +76,7 @@ class PreparedDevice(Stored):
     cdi_name: str
     daemon_id: Id | None = None
     share: Share | None = None
+    slot: Slot | None = None  # of the GPU instance that is carved for it
 
     @cached_property
     def shape(self) -> Shape | None:
@@ -80,6 +90,7 @@ class PreparedClaim(Stored):
     devices: tuple[PreparedDevice, ...] = ()
     daemons: tuple[Daemon, ...] = ()
     settings: tuple[GpuSetting, ...] = ()
+    mig_modes: tuple[MigMode, ...] = ()
     # Pieced together from what was found on the node: good for undoing, not for repairing.
     salvaged: bool = False
 
@@ -88,8 +99,17 @@ class PreparedClaim(Stored):
         return frozenset(d.gpu_uuid for d in self.devices if not d.allocation.admin_access)
 
     @property
+    def instances(self) -> list[tuple[str, Slot]]:
+        """The GPU instances that the claim owns, each with its GPU's UUID."""
+        return [(device.gpu_uuid, device.slot) for device in self.devices if device.slot]
+
+    @property
+    def reshaped_gpus(self) -> set[str]:
+        return {uuid for uuid, _ in self.instances} | {mode.uuid for mode in self.mig_modes}
+
+    @property
     def has_effects(self) -> bool:
-        return bool(self.daemons or self.settings)
+        return bool(self.daemons or self.settings or self.reshaped_gpus)
 
     def in_phase(self, phase: Phase) -> "PreparedClaim":
         return self.model_copy(update={"phase": phase})

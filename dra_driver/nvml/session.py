@@ -81,6 +81,9 @@ class NvmlSession:
         answers = (f.result() for f in futures if f.done() and not f.exception())
         return tuple(GpuProcess.model_validate(each) for answer in answers for each in answer)
 
+    def drain_events(self, timeout_seconds: float) -> None:
+        wait([self.child.request("drain_events")], timeout_seconds)
+
     def close(self) -> None:
         self.child.close()
 

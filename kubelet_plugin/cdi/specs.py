@@ -19,6 +19,8 @@ from kubelet_plugin.reasons import ClaimReason
 
 # Also how a claim is found again if its record is lost.
 CLAIM_VARIABLE = "GPU_DRA_CLAIM"
+# And how its MIG instance is then told from a foreign one.
+CARVED_VARIABLE = "GPU_DRA_CARVED"
 _SHARED = ("rw", "nosuid", "nodev", "bind")
 
 
@@ -38,8 +40,11 @@ class SpecBuilder:
         daemons = {daemon.id: daemon for daemon in record.daemons}
         devices = {}
         for device in record.devices:
-            hardware = _present(device.uuid, inventory)
+            hardware = _present(device.uuid, inventory, device.allocation.admin_access)
             edits = self._nodes.of(hardware, files)
+            if slot := device.slot:
+                place = f"{device.gpu_uuid}/{slot.profile_id}/{slot.start}/{slot.size}"
+                edits += Edits(env=(f"{CARVED_VARIABLE}={place}",))
             if device.daemon_id:
                 daemon = daemons[device.daemon_id]
                 limits = device.share.limits if device.share else daemon.limits
@@ -103,8 +108,9 @@ def _share_variables(limits: Limits, device: Device) -> Iterator[str]:
             yield f"GPU_DRA_MEMORY_FRACTION={size * 10_000 // device.memory_bytes / 10_000:g}"
 
 
-def _present(uuid: str, inventory: Inventory) -> Device:
-    for device in inventory.devices.values():
+def _present(uuid: str, inventory: Inventory, in_any_mode: bool = False) -> Device:
+    gpus = [gpu.whole for gpu in inventory.gpus if in_any_mode]
+    for device in (*inventory.offers.values(), *gpus):
         if device.uuid == uuid:
             return device
     raise ProblemError(

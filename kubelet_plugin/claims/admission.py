@@ -7,13 +7,16 @@ from enum import Enum, auto
 from dra_driver.models.claims import Claim
 from dra_driver.models.prepared import Phase, PreparedClaim
 from dra_driver.node_state.records import RecordStore
+from dra_driver.problems import ProblemError
 from kubelet_plugin.cdi.specs import SpecBuilder
 from kubelet_plugin.claims.calls import Busy, Call, Locks
+from kubelet_plugin.claims.carver import is_as_carved
 from kubelet_plugin.claims.machine import Driver, Machine
 from kubelet_plugin.claims.reader import ClaimReader
 from kubelet_plugin.claims.release import Releaser
 from kubelet_plugin.planning.conflicts import Conflict, find_conflict
 from kubelet_plugin.planning.plan import plan_claim
+from kubelet_plugin.reasons import ClaimReason
 
 _MPS_PROGRAMS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
@@ -39,9 +42,7 @@ class Admission:
         """The caller holds the claim's lock. Replaces a salvaged record."""
         salvaged = self.store.get(claim.ref.uid)
         running = bool(salvaged and salvaged.devices)
-        plan = plan_claim(claim, self.machine.facts(driver), running=running)
-        if running:
-            plan = plan.in_phase(Phase.PREPARED)  # so that no failure rolls it back
+        plan = self._plan(claim, driver, running)
         self._check_the_node_has_it_all(plan, driver)
         give_up = time.monotonic() + min(self.patience_seconds, call.remaining_seconds)
         while True:
@@ -49,6 +50,10 @@ class Admission:
                 call.check()
                 conflict = find_conflict(plan, self.store.all(), driver.inventory)
                 if conflict is None:
+                    if any(gpu.partitioning for gpu in driver.inventory.gpus) or (
+                        salvaged and salvaged.instances
+                    ):
+                        plan = self._plan_for_the_layout_of_now(claim, plan, running, call)
                     record = self._beside_its_neighbours(plan)
                     self.store.save(record)
                     return record
@@ -56,6 +61,42 @@ class Admission:
                 if time.monotonic() >= give_up:
                     raise conflict.error()
                 call.sleep(0.25)
+
+    def complete(self, claim: Claim, record: PreparedClaim, driver: Driver) -> PreparedClaim:
+        """The record with its carved devices' UUIDs, which NVML gives only once they exist."""
+        plan = plan_claim(claim, self.machine.facts(driver), running=True)
+        if plan.instances != record.instances or not is_as_carved(plan, driver.inventory):
+            raise ProblemError(
+                ClaimReason.DEVICE_NOT_FOUND,
+                f"NVML does not list a MIG device that was carved for the claim {claim.ref}",
+                f"see `kubectl describe gpunode {self.machine.name}`, and stop any other tool "
+                "that changes the node's MIG set-up",
+            )
+        kept = {"phase": record.phase, "settings": record.settings, "mig_modes": record.mig_modes}
+        shared = {daemon.id: daemon for daemon in record.daemons if daemon.shared}
+        daemons = tuple(shared.get(daemon.id, daemon) for daemon in plan.daemons)
+        return plan.model_copy(update=kept | {"daemons": daemons})
+
+    def _plan(self, claim: Claim, driver: Driver, running: bool) -> PreparedClaim:
+        plan = plan_claim(claim, self.machine.facts(driver), running=running)
+        # So that no failure rolls back a claim that runs.
+        return plan.in_phase(Phase.PREPARED) if running else plan
+
+    def _plan_for_the_layout_of_now(
+        self, claim: Claim, plan: PreparedClaim, running: bool, call: Call
+    ) -> PreparedClaim:
+        """To record a place is to own what stands there, so the last look may be too old."""
+        # Before the look: a record goes only when it has put the mode back.
+        current = (r for r in self.store.all() if r.boot_id == self.machine.boot_id)
+        previous = {mode.uuid: mode.previous for record in current for mode in record.mig_modes}
+        for uuid in plan.held_gpus if running else plan.reshaped_gpus:
+            self.machine.gpus.look_again(uuid)
+        plan = self._plan(claim, self.machine.driver(call), running)
+        modes = tuple(
+            mode.model_copy(update={"previous": previous.get(mode.uuid, mode.previous)})
+            for mode in plan.mig_modes
+        )
+        return plan.model_copy(update={"mig_modes": modes})
 
     def _check_the_node_has_it_all(self, plan: PreparedClaim, driver: Driver) -> None:
         for program in _MPS_PROGRAMS if plan.daemons else ():

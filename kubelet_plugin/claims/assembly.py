@@ -7,6 +7,7 @@ from dra_driver.node_state.records import Loaded, RecordStore
 from kubelet_plugin.cdi.specs import SpecBuilder
 from kubelet_plugin.claims.admission import Admission
 from kubelet_plugin.claims.calls import Locks
+from kubelet_plugin.claims.carver import Carver
 from kubelet_plugin.claims.effects import Effects
 from kubelet_plugin.claims.machine import Machine
 from kubelet_plugin.claims.preparer import Preparer
@@ -30,7 +31,9 @@ def assemble(
     lost = (specs.uids() | loaded.unreadable.keys()) - known
     locks, reader = Locks(), ClaimReader(ResourceApi(client))
     effects = Effects(machine, store, daemons, builder, locks)
-    releaser = Releaser(machine=machine, store=store, effects=effects, specs=specs)
+    carver = Carver(machine=machine, store=store, locks=locks)
+    machine.gpus.track_carved(carver.carved)
+    releaser = Releaser(machine=machine, store=store, effects=effects, carver=carver, specs=specs)
     admission = Admission(
         machine=machine, store=store, reader=reader, releaser=releaser, builder=builder, locks=locks
     )
@@ -45,6 +48,7 @@ def assemble(
         daemons=daemons,
         reader=reader,
         effects=effects,
+        carver=carver,
         admission=admission,
         releaser=releaser,
         salvager=salvager,

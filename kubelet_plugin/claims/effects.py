@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager
 from dra_driver.models.prepared import Daemon, GpuSetting, Phase, PreparedClaim
 from dra_driver.node_state.records import RecordStore
 from dra_driver.nvml.modes import ComputeMode
+from dra_driver.nvml.verdict import RESET
 from dra_driver.problems import ProblemError
 from kubelet_plugin.cdi.specs import SpecBuilder
 from kubelet_plugin.claims.calls import Call, Locks
 from kubelet_plugin.claims.machine import Driver, Machine
+from kubelet_plugin.hardware.reasons import HardwareReason
 from kubelet_plugin.mps.daemons import Daemons
 from kubelet_plugin.mps.manifests import DaemonRecord, Launch
 
@@ -20,7 +22,7 @@ _TIME_SLICE_ATTEMPTS = 4
 
 
 class GpuOutOfReach(ProblemError):
-    """All is undone but a GPU's settings, which must wait for its driver."""
+    """All is undone but changes to a GPU, which must wait for its driver or for a process."""
 
 
 class Effects:
@@ -134,9 +136,13 @@ class Effects:
             self._machine.gpus.set_compute_mode(uuid, ComputeMode(mode))
 
     def _restore(self, setting: GpuSetting, call: Call) -> None:
+        if setting.compute_mode == setting.previous_compute_mode and not setting.time_slice:
+            return
         inventory = self._machine.driver(call.within(10)).inventory
         if all(gpu.uuid != setting.uuid for gpu in inventory.gpus):
-            return
+            # It may return with no reset, and so with our settings.
+            message = f"the driver does not list {setting.uuid}"
+            raise ProblemError(HardwareReason.GPU_UNREACHABLE, message, RESET)
         if setting.compute_mode != setting.previous_compute_mode:
             self._set_compute_mode(setting.uuid, setting.previous_compute_mode)
         if setting.time_slice:

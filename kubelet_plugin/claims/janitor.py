@@ -10,6 +10,7 @@ from dra_driver.models.claims import ClaimRef
 from dra_driver.models.prepared import Daemon, Phase, PreparedClaim
 from dra_driver.problems import ProblemError
 from kubelet_plugin.claims.calls import Busy, Call
+from kubelet_plugin.claims.carver import is_as_carved
 from kubelet_plugin.claims.preparer import Preparer
 from kubelet_plugin.mps.manifests import DaemonRecord
 
@@ -80,6 +81,7 @@ class Janitor:
                 self._releaser.release(record, call)
                 return True
             outdated = record.salvaged or record.boot_id != self._machine.boot_id
+            outdated = outdated or self._has_lost_an_instance(record)
             if outdated or not in_use:
                 # Briefly: the kubelet's own call for this claim waits meanwhile.
                 claim = preparer.reader.owner_of(record, call.within(2))
@@ -93,6 +95,13 @@ class Janitor:
             if record.phase is Phase.PREPARED:
                 self._repair(record, deployed, call)
             return True
+
+    def _has_lost_an_instance(self, record: PreparedClaim) -> bool:
+        """As a reset of the GPU, or a reload of the driver, wipes them."""
+        if record.phase is not Phase.PREPARED or not record.instances:
+            return False
+        inventory = self._machine.gpus.current(0).inventory
+        return inventory is not None and not is_as_carved(record, inventory)
 
     def _repair(self, record: PreparedClaim, deployed: set[str], call: Call) -> None:
         uid, to_apply = record.ref.uid, self._to_apply

@@ -13,6 +13,7 @@ from dra_driver.problems import Problem, ProblemError
 from kubelet_plugin.cdi.specs import SpecBuilder
 from kubelet_plugin.claims.admission import Admission
 from kubelet_plugin.claims.calls import Busy, Call, Locks, PreparesInFlight
+from kubelet_plugin.claims.carver import Carver, is_as_carved
 from kubelet_plugin.claims.effects import Effects, GpuOutOfReach
 from kubelet_plugin.claims.machine import Driver, Machine
 from kubelet_plugin.claims.reader import ClaimReader, still_allocated
@@ -33,6 +34,7 @@ class Preparer:
     daemons: Daemons
     reader: ClaimReader
     effects: Effects
+    carver: Carver
     admission: Admission
     releaser: Releaser
     salvager: Salvager
@@ -61,6 +63,11 @@ class Preparer:
         is_new = self.store.get(claim.ref.uid) is None
         record = usable or self.admission.admit(claim, driver, call)
         try:
+            if record.reshaped_gpus:
+                self.carver.apply(record, call)
+                driver = self.machine.driver(call)
+                if not is_as_carved(record, driver.inventory):
+                    record = self._with_new_uuids(claim, record, driver, call)
             if record.has_effects and not self.effects.are_in_force(record, call):
                 self.effects.apply(record, driver, call)
                 for daemon in record.daemons:
@@ -73,7 +80,7 @@ class Preparer:
             if is_new or record.phase is Phase.PREPARING:
                 self._roll_back(record, call)
             raise
-        if record.phase is not Phase.PREPARED:
+        if record.phase is not Phase.PREPARED or record != self.store.get(record.ref.uid):
             record = record.in_phase(Phase.PREPARED)
             self.store.save(record)
         return record
@@ -82,6 +89,19 @@ class Preparer:
         if record.devices:
             spec = self.builder.build(record, driver.files, driver.inventory)
             self.specs.write(record.ref.uid, spec)
+
+    def _with_new_uuids(
+        self, claim: Claim, old: PreparedClaim, driver: Driver, call: Call
+    ) -> PreparedClaim:
+        record = self.admission.complete(claim, old, driver)
+        # Only where a reset has wiped the instances did the old daemons ever start.
+        outdated = {daemon.id for daemon in old.daemons} - {daemon.id for daemon in record.daemons}
+        for daemon_id in outdated & self.daemons.folders.ids():
+            self.daemons.remove(daemon_id, call)
+            self.daemons.folders.remove(daemon_id)
+        if record.daemons:  # otherwise the write that ends the prepare is soon enough
+            self.store.save(record)
+        return record
 
     def _usable_record(self, claim: Claim, call: Call) -> PreparedClaim | None:
         record = self.store.get(claim.ref.uid)

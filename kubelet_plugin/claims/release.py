@@ -8,6 +8,7 @@ from dra_driver.models.prepared import Phase, PreparedClaim
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.records import RecordStore
 from kubelet_plugin.claims.calls import Call
+from kubelet_plugin.claims.carver import Carver
 from kubelet_plugin.claims.effects import Effects, GpuOutOfReach
 from kubelet_plugin.claims.machine import Machine
 
@@ -21,6 +22,7 @@ class Releaser:
     machine: Machine
     store: RecordStore
     effects: Effects
+    carver: Carver
     specs: CdiFiles
     # How long the kubelet has to unprepare a force-deleted pod's claim itself. It may be just
     # about to start or to stop the containers, so that none shows.
@@ -38,8 +40,12 @@ class Releaser:
                 self.store.note(record.in_phase(Phase.RELEASING))
             try:
                 self.effects.undo(record, call)
+                self.carver.undo(record, call)  # second, as an MPS server holds its instance
             except GpuOutOfReach:
                 self.specs.remove(uid)
+                if record.daemons:  # They are gone, so the retries need not ask the API server.
+                    rest = record.model_copy(update={"daemons": ()})
+                    self.store.note(rest.in_phase(Phase.RELEASING))
                 raise
         # Last, since a lost record is rebuilt from the spec.
         self.specs.remove(uid)

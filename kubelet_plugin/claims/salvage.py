@@ -11,7 +11,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from dra_driver.models.claims import AllocatedDevice, ClaimRef
-from dra_driver.models.inventory import Inventory
+from dra_driver.models.inventory import Device, Inventory, stand_in_uuid
+from dra_driver.models.partitions import Slot
 from dra_driver.models.prepared import (
     Daemon,
     GpuSetting,
@@ -27,7 +28,7 @@ from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.records import RecordStore
 from dra_driver.nvml.modes import ComputeMode
 from dra_driver.problems import ProblemError
-from kubelet_plugin.cdi.specs import CLAIM_VARIABLE
+from kubelet_plugin.cdi.specs import CARVED_VARIABLE, CLAIM_VARIABLE
 from kubelet_plugin.claims.calls import Call, Locks
 from kubelet_plugin.claims.machine import Machine
 from kubelet_plugin.claims.reader import is_uid
@@ -90,10 +91,14 @@ class Salvager:
                 device=name.removesuffix(ADMIN_SUFFIX),
                 admin_access=name.endswith(ADMIN_SUFFIX),
             )
-            if device := inventory.devices.get(parse_name(allocation.device)[0]):
+            device = inventory.offers.get(parse_name(allocation.device)[0])
+            if place := _variables(entry).get(CARVED_VARIABLE):
+                yield _carved_device(entry, allocation, place, device)
+            elif device:
                 grant = Grant(allocation, device)
                 found = prepared_device(uid, grant, _daemon(entry))
-                yield found.model_copy(update={"share": _share(entry) if grant.shape else None})
+                share = _share(entry) if grant.shape else None
+                yield found.model_copy(update={"share": share, "slot": None})
 
     def _rebuild(self, record: PreparedClaim, call: Call) -> PreparedClaim:
         settings = {
@@ -124,6 +129,24 @@ class Salvager:
                 self.machine.gpus.set_time_slice(uuid, 0)
             except ProblemError as error:
                 log.warning("cannot reset %s: %s", uuid, error)
+
+
+def _carved_device(
+    entry: dict[str, Any], allocation: AllocatedDevice, place: str, device: Device | None
+) -> PreparedDevice:
+    gpu_uuid, profile_id, start, size = place.split("/")
+    slot, daemon = (
+        Slot(profile_id=int(profile_id), start=int(start), size=int(size)),
+        _daemon(entry),
+    )
+    return PreparedDevice(
+        allocation=allocation,
+        uuid=device.uuid if device else stand_in_uuid(gpu_uuid, slot),
+        gpu_uuid=gpu_uuid,
+        cdi_name=entry["name"],
+        daemon_id=daemon.id if daemon else None,
+        slot=slot,
+    )
 
 
 def _likely_setting(device: PreparedDevice) -> GpuSetting:

@@ -20,6 +20,7 @@ from kubelet_plugin.hardware.reasons import HardwareReason
 from kubelet_plugin.hardware.tracker import Tracker
 
 _LINKS_PREFIX = ".nvidia-smi-"
+_SPARE = 1000  # blocks, and inodes
 
 
 class Controls:
@@ -73,7 +74,7 @@ class Controls:
         """For what NVML has no call. Its exit status is mostly an NVML code."""
         program = files.require("nvidia-smi").local_path
         try:
-            with tempfile.TemporaryDirectory(prefix=_LINKS_PREFIX, dir=self._state_folder) as links:
+            with self._folder_for_links() as links:
                 process = subprocess.Popen(
                     [program, *arguments],
                     env={**os.environ, **link_privately(files, Path(links))},
@@ -92,6 +93,13 @@ class Controls:
                 process.communicate(timeout=1)
             return codes.HUNG, silence(self._timing.hang_seconds)
         return process.returncode, " ".join(output.split())[:300].rstrip(".")
+
+    def _folder_for_links(self) -> tempfile.TemporaryDirectory[str]:
+        """In memory once the node's disk runs short, which must not keep a GPU from being reset."""
+        disk = os.statvfs(self._state_folder)
+        short = disk.f_bavail < _SPARE or (disk.f_files and disk.f_favail < _SPARE)
+        parent = "/dev/shm" if short else self._state_folder
+        return tempfile.TemporaryDirectory(prefix=_LINKS_PREFIX, dir=parent)
 
 
 def refusal(action: str, code: int, text: str) -> ProblemError:

@@ -9,6 +9,8 @@ from dra_driver.problems import ProblemError
 from kubelet_plugin.hardware.launcher import Launcher, Timing
 from kubelet_plugin.hardware.tracker import Tracker
 
+_DRAIN_SECONDS = 1.0
+
 
 @dataclass(frozen=True)
 class Watch:
@@ -81,6 +83,7 @@ class Watcher:
         finally:
             # Not before the new child listens: one GPU's fault often comes with its neighbours'.
             if old:
+                old.session.drain_events(_DRAIN_SECONDS)
                 old.session.close()
 
     def _survey(self, watch: Watch) -> None:

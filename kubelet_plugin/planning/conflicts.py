@@ -51,6 +51,8 @@ def _holding(record: PreparedClaim) -> list[PreparedDevice]:
 
 
 def _clash(one: PreparedDevice, other: PreparedDevice) -> bool:
+    if one.slot and other.slot:
+        return one.gpu_uuid == other.gpu_uuid and one.slot.overlaps(other.slot)
     if one.uuid != other.uuid:
         # A whole GPU overlaps its MIG devices, which an operator may have made meanwhile.
         return one.uuid == other.gpu_uuid or other.uuid == one.gpu_uuid
@@ -75,7 +77,7 @@ def _overcommitment(
         for device in record.devices
         if device.share and device.uuid == wanted.uuid
     ]
-    capacity = any_size_capacity(inventory.devices[parse_name(wanted.allocation.device)[0]])
+    capacity = any_size_capacity(inventory.offers[parse_name(wanted.allocation.device)[0]])
     fits = (
         len(shares) <= capacity.clients
         and sum(share.compute for share in shares) <= capacity.compute

@@ -11,6 +11,7 @@ from dra_driver.models.config_parsing import ConfigError
 from dra_driver.models.prepared import (
     Daemon,
     GpuSetting,
+    MigMode,
     Phase,
     PreparedClaim,
     PreparedDevice,
@@ -53,26 +54,46 @@ def plan_claim(claim: Claim, node: NodeFacts, *, running: bool = False) -> Prepa
     ]
     daemons = {step.daemon.id: step.daemon for step in steps if step.daemon}
     settings = {step.setting.uuid: step.setting for step in steps if step.setting}
-    return PreparedClaim(
+    plan = PreparedClaim(
         ref=claim.ref,
         boot_id=node.boot_id,
-        # With nothing to change, one write says all that there is to say.
-        phase=Phase.PREPARING if daemons or settings else Phase.PREPARED,
+        phase=Phase.PREPARING,
         devices=tuple(_devices(claim.ref.uid, steps)),
         daemons=tuple(daemons.values()),
         settings=tuple(settings.values()),
+        mig_modes=_mig_modes(grants),
     )
+    # With nothing to change, one write says all that there is to say.
+    return plan if plan.has_effects else plan.in_phase(Phase.PREPARED)
 
 
 def prepared_device(uid: str, grant: Grant, daemon: Daemon | None) -> PreparedDevice:
-    suffix = ADMIN_SUFFIX if grant.allocation.admin_access else ""
+    device, is_admin = grant.device, grant.allocation.admin_access
     return PreparedDevice(
         allocation=grant.allocation,
-        uuid=grant.device.uuid,
-        gpu_uuid=grant.device.gpu.uuid,
-        cdi_name=f"{uid}-{grant.allocation.device}{suffix}",
+        # Admin access carves nothing, and outlasts what others carve: it is given the GPU.
+        uuid=device.gpu.uuid if is_admin and device.on_demand else device.uuid,
+        gpu_uuid=device.gpu.uuid,
+        cdi_name=f"{uid}-{grant.allocation.device}{ADMIN_SUFFIX if is_admin else ''}",
         daemon_id=daemon.id if daemon else None,
+        slot=device.mig.slot if device.mig and device.on_demand and not is_admin else None,
     )
+
+
+def _mig_modes(grants: list[Grant]) -> tuple[MigMode, ...]:
+    modes = {}
+    for device in (grant.device for grant in grants if not grant.allocation.admin_access):
+        gpu = device.gpu
+        leaves_mig_mode = device.mig is None and gpu.mig_enabled
+        if (
+            gpu.partitioning
+            and gpu.partitioning.changes_mode
+            and (device.on_demand or leaves_mig_mode)
+        ):
+            modes[gpu.uuid] = MigMode(
+                uuid=gpu.uuid, enabled=device.on_demand, previous=gpu.mig_enabled
+            )
+    return tuple(modes.values())
 
 
 def _devices(uid: str, steps: list[_Step]) -> Iterator[PreparedDevice]:
@@ -86,12 +107,15 @@ def _devices(uid: str, steps: list[_Step]) -> Iterator[PreparedDevice]:
 
 
 def _grant(allocation: AllocatedDevice, node: NodeFacts) -> Grant:
-    device = node.inventory.devices.get(parse_name(allocation.device)[0])
-    if device is None or allocation.pool != node.name:
+    name, shape = parse_name(allocation.device)
+    device = node.inventory.offers.get(name)
+    if device is None or allocation.pool != node.name or (shape and device.on_demand):
+        carvable = [gpu.name for gpu in node.inventory.gpus if gpu.placements]
+        present = [*node.inventory.devices, *(f"room to carve on {it}" for it in carvable)]
         raise ProblemError(
             ClaimReason.DEVICE_NOT_FOUND,
             f"the claim holds {allocation.device} of {allocation.pool}, but {node.name} has "
-            f"{', '.join(node.inventory.devices) or 'no device'}",
+            f"{', '.join(present) or 'no device'}",
             f"see `kubectl describe gpunode {node.name}`, and create the pod again",
         )
     return Grant(allocation, device)

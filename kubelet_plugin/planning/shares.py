@@ -29,11 +29,12 @@ def check_requests(grants: list[Grant]) -> None:
         if grant.shape and grant.shape.strategy == "MPS":
             names = sorted({other.device.name for other in _same_request(grant, grants)})
             if len(names) > 1:
+                attribute = "uuid" if grant.device.mig else "parentUUID"
                 raise ProblemError(
                     ClaimReason.SPANS_GPUS,
                     f"request {grant.allocation.request} was given {' and '.join(names)}, but "
                     "a container can reach the MPS daemon of only one shared GPU",
-                    "add the constraint matchAttribute: gpu.nvidia.com/parentUUID to the claim, "
+                    f"add the constraint matchAttribute: gpu.nvidia.com/{attribute} to the claim, "
                     "or ask for whole GPUs",
                 )
 

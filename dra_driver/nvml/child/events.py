@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -58,12 +59,21 @@ class EventListener:
                 if self._wait_failure:
                     time.sleep(_RETRY_SECONDS)
                 continue
-            is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
-            on_instance = is_xid and event.gpuInstanceId != _WHOLE_GPU
-            self._send(
-                {
-                    "uuid": self._uuid,
-                    "xid": event.eventData if is_xid else None,
-                    "gpu_instance_id": event.gpuInstanceId if on_instance else None,
-                }
-            )
+            self._pass_on(event)
+
+    def drain(self) -> None:
+        """Passes on what is queued already."""
+        with suppress(pynvml.NVMLError):
+            while self._listening:
+                self._pass_on(pynvml.nvmlEventSetWait(self._events, 0))
+
+    def _pass_on(self, event: Any) -> None:
+        is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
+        on_instance = is_xid and event.gpuInstanceId != _WHOLE_GPU
+        self._send(
+            {
+                "uuid": self._uuid,
+                "xid": event.eventData if is_xid else None,
+                "gpu_instance_id": event.gpuInstanceId if on_instance else None,
+            }
+        )

@@ -22,7 +22,7 @@ class _AttachedGpu:
     def __init__(self, index: int, send_event: Callable[[Json], None]) -> None:
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
-        self._listener = EventListener(self.handle, self.uuid, send_event)
+        self.listener = EventListener(self.handle, self.uuid, send_event)
         # So that no look sees half of a change to the MIG layout.
         self.layout_lock = threading.Lock()
         self._tables = partitions.Tables(self.handle)
@@ -38,7 +38,7 @@ class _AttachedGpu:
         """The full description costs many calls, so it is read again only when in doubt."""
         reading = Reading()
         if listen:
-            self._listener.ensure_listening(reading)
+            self.listener.ensure_listening(reading)
         vitals = gpu.vital_signs(self.handle)
         devices = mig.list_devices(self.handle, reading)
         layout = None if devices is None else set(devices)
@@ -102,6 +102,10 @@ class Operations:
         attached = self._gpu(index)
         with attached.layout_lock:
             return attached.look(listen, carvable)
+
+    def drain_events(self) -> None:
+        for attached in list(self._attached.values()):
+            attached.listener.drain()
 
     def processes(self, index: int) -> list[Json]:
         attached = self._gpu(index)
