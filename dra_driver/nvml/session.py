@@ -150,7 +150,7 @@ def start_session(
 def read_inventory(files: DriverFiles, host_root: Path) -> tuple[Inventory, tuple[Problem, ...]]:
     """Look once. Raises ProblemError if NVML cannot start; a bad GPU is only a Problem."""
     with closing(start_session(lambda: NvmlSession(files, host_root))) as session:
-        driver, results = session.survey(range(session.driver.count))
+        driver, results, _ = session.survey(range(session.driver.count))
     inventory = Inventory(
         driver_version=driver.driver_version or files.version,
         cuda_driver_version=driver.cuda_driver_version,

@@ -5,7 +5,6 @@ the instance is made and removed after it has gone, so a kill at any point leave
 """
 
 import logging
-import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -45,12 +44,12 @@ class Carver:
     def undo(self, record: PreparedClaim, call: Call) -> None:
         if record.boot_id != self.machine.boot_id:
             return  # a reboot has wiped them, and what stands in their place is someone else's
-        give_up = time.monotonic() + min(self.patience_seconds, call.remaining_seconds)
+        patience = call.within(self.patience_seconds)
         while failures := self._try_undo(record, call):
             busy = [it for it in failures if it.problem.reason == HardwareReason.GPU_BUSY]
-            if not busy or time.monotonic() >= give_up:
+            if not busy or not patience.remaining_seconds:
                 raise GpuOutOfReach.of(failures[0].problem)
-            time.sleep(0.1)
+            call.sleep(0.1)
 
     def _try_undo(self, record: PreparedClaim, call: Call) -> list[ProblemError]:
         failures = []

@@ -41,14 +41,22 @@ class Node:
     def read(self):
         return read_inventory(locate_driver(self.location), self.root)
 
-    def start(self, hang_seconds=PATIENCE_SECONDS, hold_down_seconds=0.0, **policy):
+    def start(
+        self,
+        hang_seconds=PATIENCE_SECONDS,
+        hold_down_seconds=0.0,
+        dynamic_mig=False,
+        poll_seconds=0.05,
+        **policy,
+    ):
         self.announced = []
         monitor = HardwareMonitor(
             self.location,
             HealthPolicy(hold_down_seconds=hold_down_seconds, **policy),
             self.state_folder,
             self.announced.append,
-            Timing(0.05, 0.1, hang_seconds, max(hang_seconds, 5)),
+            Timing(poll_seconds, 2 * poll_seconds, hang_seconds, max(hang_seconds, 5)),
+            dynamic_mig=dynamic_mig,
         )
         self.monitors.append(monitor)
         monitor.start()
