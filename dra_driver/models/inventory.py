@@ -138,6 +138,10 @@ class Inventory(Model):
                 offers[device.name] = device
         return offers
 
+    @property
+    def is_carvable(self) -> bool:
+        return any(gpu.partitioning for gpu in self.gpus)
+
     # A table of profiles is most of a GPU's description, and a node's GPUs are mostly alike. So
     # in JSON, a GPU whose table is that of the last carvable GPU before it has none.
 

@@ -50,9 +50,7 @@ class Admission:
                 call.check()
                 conflict = find_conflict(plan, self.store.all(), driver.inventory)
                 if conflict is None:
-                    if any(gpu.partitioning for gpu in driver.inventory.gpus) or (
-                        salvaged and salvaged.instances
-                    ):
+                    if driver.inventory.is_carvable or (salvaged and salvaged.instances):
                         plan = self._plan_for_the_layout_of_now(claim, plan, running, call)
                     record = self._beside_its_neighbours(plan)
                     self.store.save(record)

@@ -63,9 +63,9 @@ class Preparer:
         is_new = self.store.get(claim.ref.uid) is None
         record = usable or self.admission.admit(claim, driver, call)
         try:
-            if record.reshaped_gpus:
+            if record.reshaped_gpus or driver.inventory.is_carvable:
                 self.carver.apply(record, call)
-                driver = self.machine.driver(call)
+                driver = self.machine.driver(call)  # admission and carving have both looked again
                 if not is_as_carved(record, driver.inventory):
                     record = self._with_new_uuids(claim, record, driver, call)
             if record.has_effects and not self.effects.are_in_force(record, call):

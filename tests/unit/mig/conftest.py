@@ -1,7 +1,7 @@
 """The real preparer, monitor and NVML child, on simulated GPUs and claims held in memory."""
 
 import itertools
-import shutil
+import platform
 from dataclasses import replace
 
 import pytest
@@ -22,6 +22,7 @@ from kubelet_plugin.node.view import NodeView
 from kubelet_plugin.planning.facts import Rules
 from tests.rig import claims
 from tests.rig.faults.model.fakes import FakeApi, FakeTmpfs
+from tests.rig.roots.binaries import elf
 from tests.unit.hardware.conftest import PATIENCE_SECONDS, VERSION, make_node  # noqa: F401
 
 NEVER = 3600
@@ -32,8 +33,8 @@ class Plugin:
 
     def __init__(self, node, **options):
         self.node, self.gpus, self.api = node, node.gpus, FakeApi()
-        libraries = node.root / "usr/lib64"
-        shutil.copy(node.library, libraries / f"libcuda.so.{VERSION}")
+        libcuda = node.root / f"usr/lib64/libcuda.so.{VERSION}"
+        libcuda.write_bytes(elf(platform.machine(), "libcuda.so.1"))
         self.specs = CdiFiles(node.root / "cdi")
         self.running = set()  # the UIDs of claims that a container uses
         self._options = {"dynamic_mig": True, "poll_seconds": NEVER} | options
