@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from prometheus_client import CollectorRegistry
+
 from dra_driver.kube.client import KubeClient
 from dra_driver.kube.errors import ApiError
 from dra_driver.kube.events import EventRecorder
-from dra_driver.models.gpu_node import PluginPod
+from dra_driver.metrics import serve_metrics
+from dra_driver.models.gpu_node import GpuNodeStatus, PluginPod
 from dra_driver.names import DRIVER_NAME
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.mps_folders import MpsFolders
@@ -27,6 +30,9 @@ from kubelet_plugin.node.reporter import Reporter
 from kubelet_plugin.node.status import device_plugin_problems, gpu_node_status
 from kubelet_plugin.reasons import NodeReason
 from kubelet_plugin.settings import Settings
+from kubelet_plugin.telemetry.calls import CallMetrics
+from kubelet_plugin.telemetry.claim_status import ClaimStatuses
+from kubelet_plugin.telemetry.node import NodeCollector
 from kubelet_plugin.wire.dra import DraService
 from kubelet_plugin.wire.health import HealthService
 from kubelet_plugin.wire.registration import RegistrationService
@@ -41,6 +47,7 @@ class Plugin:
     def __init__(self, settings: Settings, client: KubeClient) -> None:
         self._settings = settings
         self._hardware: Hardware | None = None
+        self._status = GpuNodeStatus()
         self._socket_problem: Problem | None = None
         self._reporting = Worker("reporting", self._report, 10)
         self._sweeping = Worker("tidying", self._sweep, 30)
@@ -84,11 +91,24 @@ class Plugin:
         self._janitor = Janitor(preparer, self._cluster.deployed_daemons)
         self._notifier = Notifier(store, daemons.status, self._cluster.pods, self._events)
         self._reporter.announce_once(*self._loaded.unreadable.values())
+        self._claim_statuses = ClaimStatuses(client, store)
+        self._registry = CollectorRegistry()
+        self._registry.register(
+            NodeCollector(
+                node_name=settings.node_name,
+                status=lambda: self._status,
+                records=store.all,
+                pods=self._cluster.pods,
+                processes=self._monitor.processes,
+                daemon_status=daemons.status,
+            )
+        )
 
         endpoint = settings.plugin_folder / "dra.sock"
         self._health = HealthService(settings.node_name, store)
         self._registration = RegistrationService(endpoint, self._reporting.wake)
-        handlers = [*DraService(preparer, self._sweeping.wake).handlers(), self._health.handler()]
+        dra = DraService(preparer, self._sweeping.wake, CallMetrics(self._registry))
+        handlers = [*dra.handlers(), self._health.handler()]
         # Registration has threads of its own: the kubelet allows it only a second.
         self._service = SocketServer(endpoint, handlers, threads=128)
         self._registrar = SocketServer(
@@ -104,6 +124,7 @@ class Plugin:
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(serve_metrics(self._settings.metrics, self._registry))
             for part in (self._events, self._cluster, self._monitor):
                 part.start()
                 stack.callback(part.stop)
@@ -113,7 +134,8 @@ class Plugin:
             stack.callback(self._registrar.stop, 1)
             listening = Worker("listening", self._listen, 2)
             notifying = Worker("notifying", self._notifier.check, 1)
-            for worker in (listening, self._reporting, self._sweeping, notifying):
+            showing = Worker("showing limits", self._claim_statuses.update, 1)
+            for worker in (listening, self._reporting, self._sweeping, notifying, showing):
                 worker.start()
                 stack.callback(worker.stop)
             yield
@@ -161,6 +183,7 @@ class Plugin:
         usable = hardware.files if hardware.inventory else None
         warnings = self._nodes.problems(usable) if usable else ()
         status = gpu_node_status(hardware, blocking=blocking, warnings=warnings, pod=pod)
+        self._status = status
         self._reporter.log_problems(status.problems)
         if node:
             self._reporter.report(node, status)

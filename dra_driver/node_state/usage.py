@@ -25,10 +25,19 @@ def claims_in_use(proc: Path = Path("/proc")) -> set[str]:
         try:
             namespace = os.readlink(proc / pid / "ns/mnt")
             if namespace not in seen:
-                uids.update(
-                    map(bytes.decode, _MARKER.findall((proc / pid / "mountinfo").read_bytes()))
-                )
+                uids.update(_marked(proc / pid))
                 seen.add(namespace)
         except OSError:
             continue  # it has exited
     return uids
+
+
+def claims_of_process(pid: int, proc: Path = Path("/proc")) -> set[str]:
+    try:
+        return _marked(proc / str(pid))
+    except OSError:
+        return set()  # it has exited
+
+
+def _marked(process: Path) -> set[str]:
+    return set(map(bytes.decode, _MARKER.findall((process / "mountinfo").read_bytes())))

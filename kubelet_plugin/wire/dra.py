@@ -15,6 +15,7 @@ from kubelet_plugin.cdi.specs import cdi_id
 from kubelet_plugin.claims.calls import Call
 from kubelet_plugin.claims.preparer import Preparer
 from kubelet_plugin.reasons import ClaimReason
+from kubelet_plugin.telemetry.calls import CallMetrics
 from kubelet_plugin.wire.generated import dra_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,10 @@ _MARGIN_SECONDS = 2.0
 class DraService:
     """`on_unfinished` is called when a failed call may have left work for the janitor."""
 
-    def __init__(self, preparer: Preparer, on_unfinished: Callable[[], None]) -> None:
-        self._preparer, self._on_unfinished = preparer, on_unfinished
+    def __init__(
+        self, preparer: Preparer, on_unfinished: Callable[[], None], metrics: CallMetrics
+    ) -> None:
+        self._preparer, self._on_unfinished, self._metrics = preparer, on_unfinished, metrics
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -98,16 +101,18 @@ class DraService:
                 problem = _explain(error)
                 unforeseen = problem.reason == ClaimReason.INTERNAL
                 log.warning("cannot %s: %s", verb, problem, extra=fields, exc_info=unforeseen)
+                self._metrics.failed(verb, problem.reason)
                 self._on_unfinished()
                 return ref.uid, problem
             log.info("%sd", verb, extra=fields)
             return ref.uid, result
 
-        if len(claims) <= 1:
-            return [one(claim) for claim in claims]
-        # Side by side, as they share one deadline.
-        with ThreadPoolExecutor(min(len(claims), 16), verb) as pool:
-            return list(pool.map(one, claims))
+        with self._metrics.call(verb):
+            if len(claims) <= 1:
+                return [one(claim) for claim in claims]
+            # Side by side, as they share one deadline.
+            with ThreadPoolExecutor(min(len(claims), 16), verb) as pool:
+                return list(pool.map(one, claims))
 
 
 def _explain(error: Exception) -> Problem:

@@ -1,0 +1,76 @@
+"""Shows a claim's limits in its `status.devices`, off the path of a prepare."""
+
+import logging
+
+from dra_driver.kube import errors
+from dra_driver.kube.client import Json, KubeClient
+from dra_driver.kube.resource_api import ResourceApi
+from dra_driver.models.prepared import Phase, PreparedClaim
+from dra_driver.names import DRIVER_NAME
+from dra_driver.node_state.records import RecordStore
+from kubelet_plugin.claims.reader import is_well_formed
+from kubelet_plugin.telemetry.limits import describe_limits
+
+log = logging.getLogger(__name__)
+
+
+class ClaimStatuses:
+    """The API server clears the entries when the claim is deallocated."""
+
+    def __init__(self, client: KubeClient, store: RecordStore) -> None:
+        self._client, self._api, self._store = client, ResourceApi(client), store
+        self._shown: dict[str, PreparedClaim] = {}
+
+    def update(self) -> float | None:
+        """Returns the seconds after which to try again, if it lost a race."""
+        records = {
+            record.ref.uid: record
+            for record in self._store.all()
+            if record.phase is Phase.PREPARED and not record.salvaged and is_well_formed(record.ref)
+        }
+        self._shown = {uid: it for uid, it in self._shown.items() if it is records.get(uid)}
+        for uid in records.keys() - self._shown.keys():
+            try:
+                self._show(records[uid])
+            except errors.Conflict:
+                continue
+            except errors.Unavailable:
+                raise
+            except errors.ApiError as error:  # the claim works all the same
+                level = logging.WARNING if error.status == 403 else logging.DEBUG
+                claim = {"claim": str(records[uid].ref)}
+                log.log(level, "cannot show the limits in the claim: %s", error, extra=claim)
+            self._shown[uid] = records[uid]
+        return None if len(self._shown) == len(records) else 0.5
+
+    def _show(self, record: PreparedClaim) -> None:
+        if not (ours := _entries(record)):
+            return
+        ref = record.ref
+        claim = self._api.find_claim(ref.namespace, ref.name)
+        if claim is None or claim["metadata"]["uid"] != ref.uid:
+            return
+        stored = claim["status"].get("devices") or []
+        if [it.get("data") for it in stored if it["driver"] == DRIVER_NAME] == [
+            it["data"] for it in ours
+        ]:
+            return
+        changes = {
+            # The patch replaces the list, which other drivers write too.
+            "metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]},
+            "status": {"devices": [it for it in stored if it["driver"] != DRIVER_NAME] + ours},
+        }
+        path = self._api.claims().path(ref.namespace, ref.name)
+        self._client.request("PATCH", f"{path}/status", changes)
+
+
+def _entries(record: PreparedClaim) -> list[Json]:
+    entries = []
+    for device in record.devices:
+        if data := describe_limits(record, device):
+            given = device.allocation
+            entry = {"driver": DRIVER_NAME, "pool": given.pool, "device": given.device}
+            entries.append(
+                entry | {"data": data} | ({"shareID": given.share_id} if given.share_id else {})
+            )
+    return entries
