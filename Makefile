@@ -7,7 +7,7 @@ LOCK := $(UV) pip compile --universal --python-version 3.11 --generate-hashes --
 
 .PHONY: demo test lint e2e soak bench test-gpu stubs lock
 
-# Reads SCENARIO, VALUES, ROOT, K8S and KEEP, which make passes on in the environment.
+# Reads SCENARIO, VALUES, ROOT, K8S, GATES, GPUS and KEEP, which make passes on in the environment.
 demo: .venv/rig.installed
 	@$(BIN)/python -m tests.rig.demo
 

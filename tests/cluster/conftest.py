@@ -9,8 +9,9 @@ import pytest
 from tests.rig.cluster.api import ApiError
 from tests.rig.cluster.cluster import NEEDS_ROOT, Cluster
 
-# The newer cluster has the gate that puts device health in a pod's status.
-SHARED_OPTIONS = {"1.33": {}, "1.34": {"feature_gates": {"ResourceHealthStatus": True}}}
+# The newer cluster has the gates for device health in a pod's status, and for shares of any size.
+_GATES = {"ResourceHealthStatus": True, "DRAConsumableCapacity": True}
+SHARED_OPTIONS = {"1.33": {}, "1.34": {"feature_gates": _GATES}}
 _numbers = itertools.count(1)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.rig.cluster.processes import run
 from tests.rig.cluster.workloads import mps_limits
-from tests.rig.demo.bring_up import GPUS
+from tests.rig.demo.hardware import GPUS
 from tests.rig.fetch.cache import CHECKOUT
 
 INPUTS = CHECKOUT / "tests/inputs"
@@ -40,7 +40,7 @@ def test_a_gke_users_values_and_claim_work_unchanged(cluster):
 
     run_two_clients(cluster, node, INPUTS / "mps-claim-v1beta1.yaml")
 
-    assert node.slices()[0]["apiVersion"] == "resource.k8s.io/v1beta1"
+    assert "basic" in node.slices()[0]["spec"]["devices"][0]
 
 
 @pytest.mark.parametrize("layout", ["talos-1.10", "talos-1.13"])
@@ -85,7 +85,7 @@ def test_each_container_of_an_example_sees_just_its_device(cluster, example, see
 
 
 def run_demo(**variables):
-    unset = dict.fromkeys(("SCENARIO", "VALUES", "ROOT", "K8S", "KEEP"), "")
+    unset = dict.fromkeys(("SCENARIO", "VALUES", "ROOT", "K8S", "GATES", "GPUS", "KEEP"), "")
     argv, env = [sys.executable, "-m", "tests.rig.demo"], {**os.environ, **unset, **variables}
     return run(argv, name="the demo", check=False, cwd=CHECKOUT, env=env)
 

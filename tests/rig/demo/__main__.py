@@ -1,9 +1,10 @@
-"""Reads SCENARIO, VALUES, ROOT, K8S and KEEP from the environment."""
+"""Reads SCENARIO, VALUES, ROOT, K8S, GATES, GPUS and KEEP from the environment."""
 
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.rig.cluster.api import ApiError
 from tests.rig.cluster.processes import CommandError
@@ -71,8 +72,9 @@ def _run(options, detach):
 
 def _explain_how_to_go_on(cluster):
     step("The cluster stays up, with the workload in it")
+    commands = Path(sys.executable).parent  # has gpu-dra and kubectl-gpu
     say(f"export KUBECONFIG={cluster.plane.kubeconfig}")
-    say(f"export PATH={conda.kubectl().parent}:{conda.helm().parent}:$PATH")
+    say(f"export PATH={conda.kubectl().parent}:{conda.helm().parent}:{commands}:$PATH")
     say(f"`kubectl logs` and `exec` need a real kubelet; the logs are in {cluster.folder}/*/logs")
     say(f"to stop it and remove its files: kill {os.getpid()}")
 

@@ -7,13 +7,13 @@ from dra_driver.names import PLUGIN_COMPONENT
 from tests.rig.cluster.cluster import DRIVER_NAMESPACE, RELEASE, Cluster
 from tests.rig.cluster.waiting import wait_for
 from tests.rig.demo.console import DemoError, say, step, table
+from tests.rig.demo.hardware import GPU_SETS
 from tests.rig.demo.progress import Progress
 from tests.rig.fetch import conda, nvidia
 from tests.rig.fetch.cache import cache_root
-from tests.rig.gpu import a100
 from tests.rig.roots import LAYOUTS, install_driver
 
-GPUS = (a100(), a100(), a100(mig=["1g.5gb", "1g.5gb", "2g.10gb", "3g.20gb"]))
+_MOST_ROWS = 12
 
 
 def fetch(options):
@@ -38,17 +38,24 @@ def new_cluster(options):
     # No cluster serves this version by default, so it is switched on for a manifest that uses it.
     beta = "resource.k8s.io/v1beta2"
     is_used = any(each["apiVersion"] == beta for each in options.manifests)
-    return Cluster(options.k8s, runtime_config={beta: True} if is_used else {})
+    if options.gates:
+        say(f"with the feature gate {', '.join(options.gates)}")
+    return Cluster(
+        options.k8s,
+        runtime_config={beta: True} if is_used else {},
+        feature_gates=dict.fromkeys(options.gates, True),
+    )
 
 
 def add_gpu_node(cluster, options):
     say(f"{cluster.plane.url} serves {cluster.api.api_version('resourceclaims')}")
     say("it enforces baseline Pod Security, as Talos does, and GKE's quota on system priorities")
-    node = cluster.add_node(options.root, GPUS, name="gpu-node")
+    words, gpus = GPU_SETS[options.gpus]
+    node = cluster.add_node(options.root, gpus(), name="gpu-node")
     if isinstance(folder := options.values.get("cdiRoot"), str):
         node.kubelet.cdi_folders = [*node.kubelet.cdi_folders, folder]
     version, root = nvidia.driver_files().version, LAYOUTS[options.root].driver_root
-    say(f"{node.name}: {len(GPUS)} simulated A100s, one split by MIG; driver {version} in {root}")
+    say(f"{node.name}: {words}; driver {version} in {root}")
     for taint in cluster.api.get("nodes", node.name)["spec"].get("taints", ()):
         say("{}: tainted {key}={value}:{effect}".format(node.name, **taint))
     return node
@@ -87,7 +94,10 @@ def install(cluster, node, options):
     step("The controller has published the node's devices")
     _show(cluster, "resourceslices")
     print()
-    table([("DEVICE", "TYPE", "PRODUCT", "MEMORY"), *map(_device_row, devices.items())])
+    rows = list(map(_device_row, devices.items()))
+    table([("DEVICE", "TYPE", "PRODUCT", "MEMORY", "SHARING"), *rows[:_MOST_ROWS]])
+    if len(rows) > _MOST_ROWS:
+        say(f"and {len(rows) - _MOST_ROWS} more")
 
 
 def _show(cluster, *what):
@@ -96,13 +106,13 @@ def _show(cluster, *what):
 
 
 def _problems(status):
-    return "\n".join(
-        "{reason}: {message}; {remedy}".format(**p) for p in status.get("problems", ())
-    )
+    found = (*status.get("problems", ()), *status.get("notices", ()))
+    return "\n".join("{reason}: {message}; {remedy}".format(**each) for each in found)
 
 
 def _device_row(item):
     name, device = item
     facts = {key: next(iter(value.values())) for key, value in device["attributes"].items()}
     kind = " ".join(facts[key] for key in ("type", "profile") if key in facts)
-    return name, kind, facts.get("productName", ""), device["capacity"]["memory"]["value"]
+    memory = device["capacity"]["memory"]["value"]
+    return name, kind, facts.get("productName", ""), memory, facts["sharingStrategy"]

@@ -1,6 +1,7 @@
 """Read and check the demo's variables, and the files that they name, before anything starts."""
 
 import codecs
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -8,12 +9,14 @@ import yaml
 
 from tests.rig.cluster.manifests import converted
 from tests.rig.demo.console import DemoError
+from tests.rig.demo.hardware import GPU_SETS
 from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.fetch.conda import KUBERNETES_RELEASES
 from tests.rig.roots import LAYOUTS
 
 EXAMPLES = CHECKOUT / "examples"
 _SERVED = {"1.33": "resource.k8s.io/v1beta1", "1.34": "resource.k8s.io/v1"}
+_GATES_SINCE_1_34 = {"DRAConsumableCapacity", "DRAExtendedResource"}
 _SWITCHES = {
     "": False,
     "0": False,
@@ -34,6 +37,8 @@ class Options:
     root: str
     k8s: str
     keep: bool
+    gates: tuple
+    gpus: str
 
 
 def read_options(env):
@@ -53,7 +58,10 @@ def read_options(env):
                 f"{scenario} uses {version}, but Kubernetes {k8s} serves {_SERVED[k8s]}; "
                 f"set K8S={other}"
             )
+    needs = _read_needs(scenario) if is_example else {}
     values_file = Path(env["VALUES"]).expanduser() if env.get("VALUES") else None
+    if not values_file and "values" in needs:
+        values_file = scenario.parent / "values" / needs["values"]
     values = _read_values(values_file) if values_file else {}
     root = env.get("ROOT") or _root_for(values)
     if root not in LAYOUTS:
@@ -68,7 +76,29 @@ def read_options(env):
         root=root,
         k8s=k8s,
         keep=keep,
+        gates=_read_gates(env.get("GATES") or needs.get("gates", ""), k8s),
+        gpus=_read_gpus(env.get("GPUS") or needs.get("gpus", "mixed")),
     )
+
+
+def _read_needs(example):
+    return dict(re.findall(r"^# demo: (\w+)=(\S+)$", example.read_text(), re.MULTILINE))
+
+
+def _read_gates(text, k8s):
+    gates = tuple(filter(None, map(str.strip, text.split(","))))
+    if k8s == "1.33" and (lacking := sorted({*gates} & _GATES_SINCE_1_34)):
+        raise DemoError(
+            f"Kubernetes 1.33 has no feature gate {lacking[0]}; set K8S=1.34, or try "
+            "SCENARIO=replicas, which needs none"
+        )
+    return gates
+
+
+def _read_gpus(name):
+    if name not in GPU_SETS:
+        raise DemoError(f"GPUS={name} is not one of {', '.join(GPU_SETS)}")
+    return name
 
 
 def _find_scenario(name):

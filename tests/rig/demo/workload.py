@@ -1,10 +1,11 @@
 """The demo's last steps: apply the manifest, look inside its containers, and delete it."""
 
+from dra_driver.models.shapes import parse_name
 from dra_driver.names import COMPONENT_LABEL, MPS_COMPONENT
 from tests.rig.cluster.api import ApiError
 from tests.rig.cluster.waiting import wait_for
-from tests.rig.cluster.workloads import ask_mps
-from tests.rig.demo.console import DemoError, say, step, table
+from tests.rig.demo.console import DemoError, say, step
+from tests.rig.demo.inside import look_at
 from tests.rig.demo.progress import Progress
 
 _POD_COUNT_FIELDS = {
@@ -21,7 +22,8 @@ _TIME_SLICES = ("Default", "Short", "Medium", "Long")
 class Workload:
     def __init__(self, cluster, node):
         self._cluster, self._node, self._api = cluster, node, cluster.api
-        self._created = []
+        self._created, self._latecomers = [], []
+        self._instances_before = self._instances()
         self._shown = set()
         self._earlier_owners = {
             each["metadata"]["uid"]
@@ -32,13 +34,16 @@ class Workload:
     def apply(self, options):
         step(f"Apply {options.scenario}")
         for manifest in sorted(options.manifests, key=lambda each: each["kind"] != "Namespace"):
-            meta = manifest["metadata"]
-            name = f"{manifest['kind'].lower()}/{meta.get('name') or meta.get('generateName')}"
-            try:
-                self._create(manifest)
-            except ApiError as error:
-                raise DemoError(f"the API server refused {name}: {error}") from error
-            say(f"{name} created")
+            (self._latecomers.append if _waits_for(manifest) else self._apply)(manifest)
+
+    def _apply(self, manifest):
+        meta = manifest["metadata"]
+        name = f"{manifest['kind'].lower()}/{meta.get('name') or meta.get('generateName')}"
+        try:
+            self._create(manifest)
+        except ApiError as error:
+            raise DemoError(f"the API server refused {name}: {error}") from error
+        say(f"{name} created")
 
     def wait(self):
         if not (wanted := sum(map(_pod_count, self._created))):
@@ -46,7 +51,42 @@ class Workload:
             return
         step("The scheduler allocates devices, and the plugin prepares them")
         progress = Progress(self._cluster, self._pods)
+        self._await_start(progress, wanted)
+        step("Look inside the containers")
+        specs = [each for pod in progress.pods for each in pod["spec"]["containers"]]
+        images = ", ".join(sorted({each["image"] for each in specs}))
+        say(f"no image is pulled: in place of {images}, containers run on this machine's files")
+        self._look_inside(progress, progress.pods)
+        if self._daemon_pods():
+            say(
+                "these are the limits as given; only `make test-gpu` can show that they bite"
+            )
+        for manifest in self._latecomers:
+            self._make_room_for(manifest, progress)
 
+    def _make_room_for(self, manifest, progress):
+        step("One more pod finds no room")
+        others, blocker = self._pods(), _waits_for(manifest)
+        self._apply(manifest)
+        name, namespace = manifest["metadata"]["name"], manifest["metadata"]["namespace"]
+
+        def is_refused():
+            if "nodeName" in self._cluster.pod(name, namespace)["spec"]:
+                raise DemoError(f"pod {name} was scheduled, though there should be no room for it")
+            return [each for each in self._cluster.warnings(name, namespace) if "allocate" in each]
+
+        refusal = wait_for(is_refused, f"the scheduler's word on {name}")[0]
+        say(f"pod {_name(manifest)} is Pending: {refusal.partition('. ')[0]}")
+        leaving = [pod for pod in others if blocker in ("true", pod["metadata"]["name"])]
+        step("It runs once there is room")
+        for pod in leaving:
+            say(f"$ kubectl delete pod {_name(pod)}")
+            self._api.delete("pods", pod["metadata"]["name"], pod["metadata"]["namespace"])
+        wait_for(lambda: "nodeName" in self._cluster.pod(name, namespace)["spec"], "its scheduling")
+        self._await_start(progress, len(others) - len(leaving) + 1)
+        self._look_inside(progress, [self._cluster.pod(name, namespace)])
+
+    def _await_start(self, progress, wanted):
         def have_started():
             self._show_news()
             progress.check()
@@ -62,7 +102,8 @@ class Workload:
                 say(f"GPU {index} is in exclusive compute mode, so no client can bypass MPS")
             if level := self._node.gpus.time_slice(index):
                 say(f"GPU {index} has the time slice {_TIME_SLICES[level]}")
-        self._look_inside(progress)
+        if (carved := self._instances() - self._instances_before) > 0:
+            say(f"the plugin has carved {carved} MIG instance(s)")
 
     def delete(self):
         step("Delete the workload")
@@ -78,11 +119,14 @@ class Workload:
                     self._api.delete("pods", meta["name"], meta["namespace"], gracePeriodSeconds=2)
             found = [f"pod {_name(pod)}" for pod in (*pods, *self._daemon_pods())]
             found += [f"claim {_name(claim)}" for claim in self._api.list("resourceclaims")]
+            found += ["a MIG instance"] * (self._instances() - self._instances_before)
             return found + self._node.leftovers()
 
         wait_for(lambda: not remaining(), lambda: f"these to go: {', '.join(remaining())}")
         say("nothing is left in the cluster: no pod, claim or MPS Deployment")
-        say("nothing is left on the node: no daemon, CDI spec, record, mount or GPU setting")
+        say(
+            "nothing is left on the node: no daemon, CDI spec, record, mount or change to a GPU"
+        )
 
     def _create(self, manifest):
         meta = manifest["metadata"]
@@ -118,7 +162,7 @@ class Workload:
             f"claim {_name(claim)}: request {each['request']} gets {each['device']} "
             f"of {each['pool']}"
             for claim in self._api.list("resourceclaims")
-            for each in claim["status"].get("allocation", {}).get("devices", {}).get("results", ())
+            for each in _results(claim)
         ]
         news += [
             f"MPS daemon: pod {_name(pod)} is Running on {pod['spec']['nodeName']}"
@@ -130,61 +174,36 @@ class Workload:
                 self._shown.add(line)
                 say(line)
 
-    def _look_inside(self, progress):
-        step("Look inside the containers")
-        specs = [each for pod in progress.pods for each in pod["spec"]["containers"]]
-        images = ", ".join(sorted({each["image"] for each in specs}))
-        say(f"no image is pulled: in place of {images}, containers run on this machine's files")
-        for pod in progress.pods:
+    def _look_inside(self, progress, pods):
+        for pod in pods:
             name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+            is_shared = self._has_mps_share(name, namespace)
             for spec in pod["spec"]["containers"]:
                 say(f"pod {_name(pod)}, container {spec['name']}")
-                self._look_at(self._cluster.slot(name, spec["name"], namespace))
+                slot = self._cluster.slot(name, spec["name"], namespace)
+                look_at(slot, on_a_shared_gpu=is_shared)
             for warning in self._cluster.warnings(name, namespace):
                 if not warning.startswith(("FailedScheduling", "FailedPrepare")):
                     say(f"warning for pod {_name(pod)}: {warning}")
         progress.check(ignored=("FailedScheduling", "FailedCreate", "FailedResourceClaimCreation"))
 
-    def _look_at(self, slot):
-        if "command" not in slot.spec:
-            say("it names no command, so `sleep` stands in for the image's own", 2)
-        if not slot.spec["resources"].get("claims"):
-            say("it has no claim", 2)
-        elif container := slot.running:
-            try:
-                _show_gpus(container)
-            except DemoError:
-                if container.processes():
-                    raise
-        if log := slot.log_file.read_text(errors="replace").splitlines()[-10:]:
-            say("its output:", 2)
-            say("\n".join(log), 3)
-        if not (slot.running and slot.running.processes()):
-            ended = wait_for(lambda: slot.ended, "the container's exit status")
-            say(f"it exited with status {ended['exitCode']}", 2)
-            if ended["exitCode"]:
-                raise DemoError(f"container {slot.name} failed; its output is above")
+    def _has_mps_share(self, name, namespace):
+        claims = filter(None, self._cluster.claims_of(name, namespace))
+        shapes = (parse_name(each["device"])[1] for claim in claims for each in _results(claim))
+        return any(shape and shape.strategy == "MPS" for shape in shapes)
+
+    def _instances(self):
+        gpus = self._node.gpus
+        return sum(len(gpus.gpu_instances(index)) for index in range(len(gpus.uuids)))
 
 
-def _show_gpus(container):
-    listing = container.exec(["nvidia-smi", "-L"])
-    if listing.returncode:
-        raise DemoError(f"nvidia-smi -L failed in the container: {listing.stdout}{listing.stderr}")
-    say(f"$ nvidia-smi -L\n{listing.stdout}", 2)
-    if "CUDA_MPS_PIPE_DIRECTORY" not in container.sandbox.env:
-        return
-    threads = "get_default_active_thread_percentage"
-    count = listing.stdout.count("UUID: MIG-") or listing.stdout.count("UUID: GPU-")
-    try:
-        rows = [(threads, f"{float(ask_mps(container, threads)):g} %")]
-        for command in (f"get_default_device_pinned_mem_limit {each}" for each in range(count)):
-            # With no limit the answer is empty, like that of a dropped session: so ask for both.
-            answers = ask_mps(container, f"{threads}\n{command}").splitlines()
-            rows.append((command, answers[1] if answers[1:] else "no limit"))
-    except TimeoutError as error:
-        raise DemoError(f"the MPS daemon did not answer in the container: {error}") from error
-    say("$ nvidia-cuda-mps-control", 2)
-    table(rows, 2)
+def _results(claim):
+    return claim["status"].get("allocation", {}).get("devices", {}).get("results", ())
+
+
+def _waits_for(manifest):
+    """The pod that must leave before this one can run; "true" stands for all the others."""
+    return (manifest["metadata"].get("annotations") or {}).get("demo/waits")
 
 
 def _pod_count(created):

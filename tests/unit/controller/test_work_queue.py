@@ -46,3 +46,17 @@ def test_closing_wakes_every_worker():
         queue.close()
 
     assert [it.result() for it in taken] == [None, None]
+
+
+def test_news_passes_a_long_sweep_which_still_gets_its_turns():
+    queue = WorkQueue()
+    for number in range(5000):
+        queue.add_routine(f"old-{number}")
+
+    queue.add("new")
+    queue.add("old-4999")
+
+    assert [queue.take(), queue.take()] == ["new", "old-4999"]
+    for number in range(100):
+        queue.add(f"busy-{number}")
+    assert "old-0" in [queue.take() for _ in range(8)]

@@ -1,0 +1,5 @@
+# Every GPU is given out in shares of any size, under MPS.
+# The cluster needs the feature gate DRAConsumableCapacity, which is on from Kubernetes 1.36.
+sharingPolicies:
+  - name: any-size
+    strategy: MPS

@@ -1,0 +1,6 @@
+# GPU 0 of each node is given out in four equal parts, under MPS. This needs no feature gate.
+sharingPolicies:
+  - name: quarters
+    devices: [0]
+    strategy: MPS
+    replicas: 4

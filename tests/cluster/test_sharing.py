@@ -1,0 +1,182 @@
+"""One GPU among pods of different claims, packed by the real scheduler."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.rig.cluster.manifests import claim, container, mps, pod, request
+from tests.rig.cluster.processes import run
+from tests.rig.cluster.waiting import wait_for
+from tests.rig.cluster.workloads import ask_mps
+from tests.rig.fetch.cache import CHECKOUT
+from tests.rig.gpu import a100
+
+ANY_SIZE = {"name": "any", "strategy": "MPS"}
+QUARTERS = {"name": "quarters", "strategy": "MPS", "replicas": 4}
+LABEL = "nvidia.com/device-plugin.config"
+
+
+def converted(name):
+    argv = [Path(sys.executable).with_name("gpu-dra"), "convert", CHECKOUT / "tests/inputs" / name]
+    return yaml.safe_load(run(argv, name="convert").stdout)
+
+
+def share(name, *configs, **amounts):
+    return claim(name, *configs, requests=[request(capacity={"requests": amounts})])
+
+
+def limits(cluster, name):
+    """(threads, memory) as the container's CUDA is told them."""
+    env = dict(line.split("=", 1) for line in cluster.exec(name, "env").splitlines())
+    return env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"], env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"]
+
+
+def shown_limits(cluster, name):
+    def entries():
+        return cluster.api.get("resourceclaims", name, cluster.namespace)["status"].get("devices")
+
+    return [each["data"] for each in wait_for(entries, f"the limits in the status of {name}")]
+
+
+def notices(node):
+    return {each["reason"]: each["message"] for each in node.status().get("notices", ())}
+
+
+def wait_for_offer(node, *names):
+    wait_for(lambda: set(node.devices()) == set(names), lambda: f"{names}: {list(node.devices())}")
+
+
+def test_shares_of_any_size_fill_one_gpu_under_one_daemon(cluster):
+    cluster.install({"sharingPolicies": [ANY_SIZE | {"shmSize": "128Mi"}]})
+    node = cluster.add_node()
+    lowered = mps(defaultActiveThreadPercentage=20)
+    cluster.apply(share("big", memory="30Gi", compute=50), pod("big", "big"))
+    cluster.apply(share("small", lowered, memory="5G", compute=25), pod("small", "small"))
+    cluster.wait_for_pod("big"), cluster.wait_for_pod("small")
+
+    assert limits(cluster, "big") == ("50", "0=30720M")
+    assert limits(cluster, "small") == ("20", "0=4769M")
+    [daemon] = node.mps_daemons()
+    assert shown_limits(cluster, "small") == [
+        {
+            "strategy": "MPS",
+            "activeThreadPercentage": 20,
+            "pinnedDeviceMemoryLimit": "4769Mi",
+            "shmSize": "128Mi",
+        }
+    ]
+
+    cluster.apply(share("late", memory="10Gi", compute=25), pod("late", "late"))
+    cluster.wait_for_warning("late", "cannot allocate all claims")
+    cluster.delete_pod("big")
+    cluster.wait_for_pod("late")
+
+    assert node.mps_daemons() == [daemon]
+    assert ask_mps(cluster.container("late"), "get_default_active_thread_percentage") == "100.0"
+
+    cluster.apply(claim("all"), pod("all", "all"))
+    cluster.wait_for_warning("all", "cannot allocate all claims")
+    cluster.delete_pod("small"), cluster.delete_pod("late")
+    cluster.wait_for_pod("all")
+
+    assert limits(cluster, "all") == ("100", "0=40448M")
+    cluster.delete_pod("all")
+    node.wait_until_clean()
+
+
+@pytest.mark.parametrize("k8s", ["1.33"])
+def test_equal_parts_need_no_gate_and_any_size_says_that_it_does(cluster):
+    classed = QUARTERS | {"devices": [0, 1], "deviceClassName": "quarter.example.com"}
+    cluster.install({"sharingPolicies": [classed, ANY_SIZE]})
+    node = cluster.add_node(gpus=[a100(), a100(), a100()])
+
+    def parts(name, count, *, together):
+        made = claim(name, requests=[request(device_class="quarter.example.com", count=count)])
+        constraints = [{"matchAttribute": "gpu.nvidia.com/parentUUID"}] * together
+        made["spec"]["devices"]["constraints"] = constraints
+        return made
+
+    assert "the policy any are given out whole" in notices(node)["NoConsumableCapacity"]
+    cluster.apply(parts("three", 3, together=True), pod("three", "three"))
+    cluster.apply(claim("whole"), pod("whole", "whole"))
+    cluster.wait_for_pod("three"), cluster.wait_for_pod("whole")
+
+    assert limits(cluster, "three") == ("75", "0=30720M")
+    assert len(shown_limits(cluster, "three")) == 3
+    assert node.gpus.uuids[2] in cluster.exec("whole", "nvidia-smi", "-L")
+
+    cluster.apply(parts("spread", 2, together=False), pod("spread", "spread"))
+
+    assert "matchAttribute" in cluster.wait_for_warning("spread", "RequestSpansSharedGpus")
+    for name in ("spread", "three", "whole"):
+        cluster.delete_pod(name)
+    node.wait_until_clean()
+    wait_for(
+        lambda: not cluster.api.get("resourceclaims", "three", cluster.namespace)["status"],
+        "the claim to be deallocated, which takes its limits away too",
+    )
+
+
+def test_a_container_with_two_shares_and_a_second_user_are_warned_of(cluster):
+    cluster.install({"sharingPolicies": [QUARTERS]})
+    cluster.add_node()
+    cluster.apply(claim("a"), claim("b"), claim("c"), pod("greedy", "a", "b"))
+    cluster.apply(pod("other", "c", containers=[container(uid=1000)]))
+
+    assert "a/gpu and b/gpu" in cluster.wait_for_warning("greedy", "MpsSeveralShares")
+    assert "in the sharing policy" in cluster.wait_for_warning("other", "MpsSeveralUsers")
+
+
+def test_a_renamed_resource_of_the_device_plugin_becomes_a_class(cluster):
+    cluster.install(converted("device-plugin-values.yaml"))
+    node = cluster.add_node()
+    tenth = claim("tenth", requests=[request(device_class="shared.gpu.nvidia.com")])
+
+    cluster.apply(claim("whole"), pod("whole", "whole"), tenth, pod("tenth", "tenth"))
+
+    cluster.wait_for_pod("tenth")
+    assert len(node.devices()) == 10
+    assert limits(cluster, "tenth") == ("10", "0=4096M")
+    cluster.wait_for_warning("whole", "cannot allocate all claims")
+
+
+def test_relabelling_switches_the_shape_once_the_old_one_is_free(cluster):
+    values = converted("device-plugin-configmap.yaml")
+    by_strategy = {each["strategy"]: each for each in values["sharingPolicies"]}
+    cluster.install(values)
+    node = cluster.add_node(labels=by_strategy["TimeSlicing"]["nodeSelector"])
+    wait_for_offer(node, *(f"gpu-0-ts-{part}-of-6" for part in range(1, 7)))
+
+    def start(name):
+        cluster.apply(claim(name), pod(name, name))
+
+    def relabel(labels):
+        cluster.api.patch("nodes", node.name, {"metadata": {"labels": labels}})
+
+    start("old")
+    cluster.wait_for_pod("old")
+    running = cluster.container("old")
+
+    relabel(by_strategy["MPS"]["nodeSelector"])
+
+    wait_for_offer(node)
+    assert "still in use in 6 time-sliced parts" in notices(node)["ShapeChanging"]
+    start("new")
+    cluster.wait_for_warning("new", "FailedScheduling")
+    assert cluster.container("old") is running
+
+    cluster.delete_pod("old")
+
+    cluster.wait_for_pod("new")
+    assert set(node.devices()) == {f"gpu-0-mps-{part}-of-8" for part in range(1, 9)}
+    assert limits(cluster, "new") == ("12", "0=5120M")
+    assert not notices(node)
+    assert node.plugin_restarts() == 0
+
+    cluster.delete_pod("new")
+    relabel({LABEL: "no-such-config"})
+
+    wait_for_offer(node, "gpu-0")
+    assert "no-such-config" in notices(node)["UnknownSharingConfig"]

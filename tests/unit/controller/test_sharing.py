@@ -1,0 +1,213 @@
+"""From policies, labels and allocations to the devices on offer."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from controller.sharing.decision import decide
+from controller.sharing.holdings import Holding, HoldingIndex, read_holdings
+from controller.sharing.policies import read_policies
+from controller.slices.changes import plan_changes
+from controller.slices.pool import plan_pool
+from dra_driver.models.policies import CONFIG_LABEL
+from dra_driver.models.shapes import parse_name
+from tests.rig.claims import result
+from tests.unit.controller.hardware import a100, status_of, xid
+from tests.unit.controller.test_slices import store
+
+ANY_SIZE = {"name": "any", "strategy": "MPS"}
+QUARTERS = {"name": "quarters", "strategy": "MPS", "replicas": 4}
+SLICED = {"name": "sliced", "strategy": "TimeSlicing", "replicas": 2}
+
+
+class Pool:
+    """One node, which remembers its last decision as a GpuNode does."""
+
+    def __init__(self, *gpus, **status):
+        self.status, self.earlier = status_of(*gpus or [a100()], **status), {}
+
+    def offer(self, *policies, labels=None, held=(), gates=True):
+        decision = decide(
+            self.status.inventory,
+            policies=read_policies({"data": {"policies.json": json.dumps(policies)}}),
+            labels=labels or {},
+            holdings={Holding("n", *parse_name(name)) for name in held},
+            earlier=self.earlier,
+            has=lambda feature: gates,
+        )
+        self.earlier = decision.sharing
+        self.notices = {it.reason: it.message for it in decision.notices}
+        self.slices = plan_pool("n", "uid", self.status, use_taints=gates, decision=decision)
+        return {it["name"]: it for each in self.slices for it in each.devices}
+
+
+def attributes(device):
+    return {name: next(iter(it.values())) for name, it in device["attributes"].items()}
+
+
+def test_equal_parts_say_what_they_are_and_how_much_they_have():
+    offered = Pool().offer(QUARTERS, gates=False)
+
+    assert list(offered) == [f"gpu-0-mps-{part}-of-4" for part in (1, 2, 3, 4)]
+    part = offered["gpu-0-mps-2-of-4"]
+    assert part["capacity"] == {"memory": {"value": "10Gi"}}
+    assert attributes(part).items() >= {
+        ("type", "gpu"),
+        ("sharingStrategy", "MPS"),
+        ("parentUUID", "GPU-0"),
+        ("replicas", 4),
+    }
+
+
+def test_a_class_of_their_own_takes_parts_out_of_the_usual_ones():
+    offered = Pool(a100(0), a100(1, mig=1)).offer(SLICED | {"deviceClassName": "shared"})
+
+    assert {attributes(it)["type"] for it in offered.values()} == {"shared-gpu", "shared-mig"}
+    assert {attributes(it)["deviceClassName"] for it in offered.values()} == {"shared"}
+
+
+def test_any_size_leaves_room_for_the_server_and_counts_its_clients():
+    offered = Pool(a100(0), a100(1, mig=1)).offer(ANY_SIZE)
+
+    totals = {
+        name: {key: (it["value"], it["requestPolicy"]["default"]) for key, it in each.items()}
+        for name, each in ((name, device["capacity"]) for name, device in offered.items())
+    }
+    assert totals == {
+        "gpu-0-mps": {
+            "memory": ("40448Mi", "40448Mi"),
+            "compute": ("100", "100"),
+            "clients": ("48", "1"),
+        },
+        "gpu-1-mig-1g5gb-19-0-mps": {
+            "memory": ("4560Mi", "4560Mi"),
+            "compute": ("100", "100"),
+            "clients": ("6", "1"),
+        },
+    }
+
+
+def test_the_first_policy_that_matches_wins_and_no_match_is_whole():
+    policies = [
+        SLICED | {"nodeSelector": {"team": "b"}},
+        SLICED | {"devices": [0], "replicas": 1},
+        ANY_SIZE | {"devices": [0, "GPU-1"]},
+    ]
+
+    offered = Pool(a100(0), a100(1), a100(2)).offer(*policies, labels={"team": "a"})
+
+    assert list(offered) == ["gpu-0", "gpu-1-mps", "gpu-2"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "policy", "reason", "words"),
+    [
+        (a100(), ANY_SIZE, "NoConsumableCapacity", "the policy any are given out whole"),
+        (a100(), QUARTERS | {"replicas": 49}, "CannotShare", "48 clients on it, not 49"),
+        (a100(cuda_compute_capability="6.1"), QUARTERS, "CannotShare", "before Volta"),
+    ],
+)
+def test_what_cannot_be_shared_is_whole_and_says_why(gpu, policy, reason, words):
+    pool = Pool(gpu)
+
+    assert list(pool.offer(policy, gates=False)) == ["gpu-0"]
+    assert words in pool.notices[reason]
+
+
+def test_a_label_that_names_no_policy_is_reported():
+    pool, policy = Pool(), SLICED | {"nodeSelector": {CONFIG_LABEL: "sliced"}}
+
+    pool.offer(policy, labels={CONFIG_LABEL: "sliced"})
+    assert not pool.notices
+    pool.offer(policy, labels={CONFIG_LABEL: "slicde"})
+
+    assert "config=slicde names no" in pool.notices["UnknownSharingConfig"]
+
+
+def test_a_new_shape_waits_for_the_old_ones_claims_and_spares_other_gpus():
+    pool = Pool(a100(0), a100(1))
+    pool.offer(QUARTERS | {"shmSize": "1Gi"})
+
+    offered = pool.offer(SLICED, held=["gpu-0-mps-1-of-4"])
+
+    assert list(offered) == ["gpu-1-ts-1-of-2", "gpu-1-ts-2-of-2"]
+    assert "still in use in 4 MPS parts" in pool.notices["ShapeChanging"]
+    assert pool.earlier["gpu-0"].shm_mib == 1024  # for a claim that is yet to be prepared
+    assert len(pool.offer(SLICED)) == 4
+    assert not pool.notices
+
+
+def test_new_settings_for_a_daemon_wait_for_its_claims_but_a_new_name_does_not():
+    pool, held = Pool(), ["gpu-0-mps"]
+    pool.offer(ANY_SIZE)
+
+    assert pool.offer(ANY_SIZE | {"name": "renamed"}, held=held)
+    for _ in range(2):
+        assert not pool.offer(ANY_SIZE | {"multiUser": True}, held=held)
+    assert pool.offer(ANY_SIZE | {"multiUser": True})
+    assert pool.earlier["gpu-0"].multi_user
+
+
+def test_policies_that_cannot_be_read_change_nothing():
+    pool = Pool()
+    before = pool.offer(QUARTERS | {"deviceClassName": "quarter"})
+
+    assert pool.offer({"name": "x", "strategy": "TimeSlicing"}) == before
+    assert "policies.json[0]" in pool.notices["SharingPoliciesInvalid"]
+    assert "needs replicas" in pool.notices["SharingPoliciesInvalid"]
+
+
+def test_a_fault_marks_every_part_of_its_gpu():
+    """NVIDIA/k8s-device-plugin#1929"""
+    pool = Pool(a100(0), a100(1), faults=[xid("GPU-0")])
+
+    tainted = [name for name, it in pool.offer(SLICED).items() if "taints" in it]
+
+    assert tainted == ["gpu-0-ts-1-of-2", "gpu-0-ts-2-of-2"]
+    assert list(pool.offer(SLICED, gates=False)) == ["gpu-1-ts-1-of-2", "gpu-1-ts-2-of-2"]
+
+
+def test_a_stored_share_needs_no_write():
+    pool = Pool()
+    pool.offer(ANY_SIZE)
+
+    assert not plan_changes(pool.slices, [store(pool.slices[0])], {})
+
+
+def test_only_a_shapes_first_and_last_claim_are_news():
+    def holdings(*results):
+        return read_holdings({"status": {"allocation": {"devices": {"results": results}}}})
+
+    index = HoldingIndex()
+    one, other = holdings(result("gpu-0-ts-1-of-2")), holdings(result("gpu-0-ts-2-of-2"))
+
+    news = [index.update(*it) for it in ((None, one), (None, other), (one, None), (other, None))]
+
+    assert news == [{"node-0"}, set(), set(), {"node-0"}]
+    assert holdings(result("gpu-0", adminAccess=True), result("nic", driver="other")) is None
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(
+    st.lists(
+        st.sampled_from([(), (ANY_SIZE,), (QUARTERS,), (SLICED,), ({},)]) | st.integers(-4, 4),
+        max_size=25,
+    )
+)
+def test_no_history_offers_a_gpu_in_a_second_shape(steps):
+    """A number allocates a device on offer, or if negative releases one."""
+    pool, policies, held = Pool(a100(0), a100(1)), (), []
+    offered = list(pool.offer())
+    for step in steps:
+        if isinstance(step, tuple):
+            policies = step
+        elif step < 0 and held:
+            held.pop(step % len(held))
+        elif offered:
+            held.append(offered[step % len(offered)])
+        offered = list(pool.offer(*policies, held=held))
+        shapes = set(map(parse_name, offered + held))
+        assert len(shapes) == len({name for name, _ in shapes})
+    assert {parse_name(name)[0] for name in pool.offer(*policies)} == {"gpu-0", "gpu-1"}
