@@ -32,14 +32,13 @@ class ClaimStatuses:
         for uid in records.keys() - self._shown.keys():
             try:
                 self._show(records[uid])
-            except errors.Conflict:
+            except (errors.Conflict, errors.NotFound):
                 continue
             except errors.Unavailable:
                 raise
             except errors.ApiError as error:  # the claim works all the same
-                level = logging.WARNING if error.status == 403 else logging.DEBUG
                 claim = {"claim": str(records[uid].ref)}
-                log.log(level, "cannot show the limits in the claim: %s", error, extra=claim)
+                log.warning("cannot show the limits in the claim: %s", error, extra=claim)
             self._shown[uid] = records[uid]
         return None if len(self._shown) == len(records) else 0.5
 
