@@ -12,6 +12,8 @@ from kubelet_plugin.claims.reader import is_well_formed
 from kubelet_plugin.telemetry.limits import describe_limits
 
 log = logging.getLogger(__name__)
+# A patch makes the server spell the opaque config anew, and it compares that byte for byte.
+_RESPELLED = "its config was not sent as kubectl sends it, in compact JSON with sorted keys"
 
 
 class ClaimStatuses:
@@ -37,8 +39,9 @@ class ClaimStatuses:
             except errors.Unavailable:
                 raise
             except errors.ApiError as error:  # the claim works all the same
+                why = _RESPELLED if "status.allocation" in str(error) else str(error)
                 claim = {"claim": str(records[uid].ref)}
-                log.warning("cannot show the limits in the claim: %s", error, extra=claim)
+                log.warning("cannot show the limits in the claim: %s", why, extra=claim)
             self._shown[uid] = records[uid]
         return None if len(self._shown) == len(records) else 0.5
 

@@ -31,7 +31,7 @@ class Api:
                 method,
                 self._url + path,
                 fields={key: value for key, value in (query or {}).items() if value},
-                body=None if body is None else json.dumps(body, default=str),
+                body=None if body is None else _as_kubectl_sends(body),
                 headers={
                     "Authorization": f"Bearer {self._token}",
                     "Content-Type": "application/json",
@@ -119,6 +119,12 @@ class Api:
                         resources.setdefault(each["resource"], entry)
                         resources.setdefault(each.get("responseKind", {}).get("kind"), entry)
         return resources
+
+
+def _as_kubectl_sends(body):
+    """The server stores opaque parameters byte for byte."""
+    plain = json.loads(json.dumps(body, default=str))
+    return json.dumps(plain, sort_keys=True, separators=(",", ":"))
 
 
 def _prefix(group_version):
