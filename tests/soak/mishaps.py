@@ -6,6 +6,7 @@ import signal
 import time
 
 from tests.rig.cluster.cluster import DRIVER_NAMESPACE
+from tests.rig.faults.bench import MPS_DAEMON, children
 from tests.rig.faults.proxy import Failure
 from tests.rig.gpu import NvmlCode
 
@@ -50,7 +51,7 @@ def killed_nvml_child(bench, random):
 
 
 def killed_mps_daemon(bench, random):
-    return _kill_one(bench.node.mps_daemons(), "nvidia-cuda-mps-control -f")
+    return _kill_one(bench.node.mps_daemons(), MPS_DAEMON)
 
 
 def deleted_mps_deployment(bench, random):
@@ -90,11 +91,10 @@ def api_server_restart(bench, random):
 
 def _kill_one(containers, words):
     for container in containers:
-        for pid, argv in container.processes().items():
-            if pid != container.pid and words in " ".join(argv):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-                    return True
+        for pid in children(container, words):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+                return True
     return False
 
 

@@ -1,7 +1,9 @@
 """Claims and nodes that go away without the kubelet's word, and calls that cross."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from dra_driver.names import MPS_PIPE_DIRECTORY
 from tests.rig.cluster.node import PLUGIN_FOLDER
 from tests.rig.cluster.waiting import wait_for
 from tests.rig.faults.bench import Bench, thread_limit
@@ -116,6 +118,25 @@ def test_claims_that_cross_on_a_shared_gpu_always_find_a_daemon(bench):
             assert bench.node.gpus.compute_mode(0) == 3
             last = following
     bench.release(last)
+
+
+def test_a_pipe_folder_is_visible_only_to_the_claims_of_its_daemon(bench):
+    holdings = [Holding(KINDS["mps-half"], 0, 1), Holding(KINDS["mps-half"], 0, 2)]
+    holdings += [Holding(KINDS["mps"], 1), Holding(KINDS["plain"], 2)]
+    containers = [*map(bench.container, bench.run_pods(*map(bench.allocate, holdings)))]
+
+    def file_systems(container):
+        mounts = Path(f"/proc/{container.pid}/mountinfo").read_text().splitlines()
+        return {fields[4]: fields[2] for fields in map(str.split, mounts)}
+
+    pipe = file_systems(containers[0])[MPS_PIPE_DIRECTORY]
+
+    assert [pipe in file_systems(each).values() for each in containers] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_removing_a_daemon_follows_no_link_that_its_client_planted(bench):

@@ -112,7 +112,7 @@ def test_the_plugin_registers_again_after_a_kubelet_restart_or_a_removed_socket(
     assert process.exit_code() is None
 
 
-def test_sigterm_lets_a_call_in_flight_finish(bench):
+def test_sigterm_lets_a_call_in_flight_finish_and_a_new_image_leaves_its_daemon_alone(bench):
     claim = bench.allocate(MPS)
     with ThreadPoolExecutor(1) as pool:
         with bench.daemons_held():
@@ -125,7 +125,7 @@ def test_sigterm_lets_a_call_in_flight_finish(bench):
 
     assert bench.wait_for_exit() == 0
     daemons = bench.node.mps_daemons()
-    bench.start()
+    bench.start(IMAGE_NAME="gpu-dra-driver:next")
     assert bench.prepare(claim) == ""
     assert bench.node.mps_daemons() == daemons
     bench.release(claim)

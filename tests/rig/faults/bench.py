@@ -24,6 +24,7 @@ from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.gpu import a100
 from tests.rig.kubelet.plugins import DraClient
 
+MPS_DAEMON = "nvidia-cuda-mps-control -f"
 _FUSE_FOLDER = "/run/fuse"
 _ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 _numbers = itertools.count(1)
@@ -84,8 +85,9 @@ class Bench:
 
     # The plugin
 
-    def start(self):
-        self.process = self.node.machine.start_container(self._sandbox, self._log)
+    def start(self, **env):
+        sandbox = dataclasses.replace(self._sandbox, env=self._sandbox.env | env)
+        self.process = self.node.machine.start_container(sandbox, self._log)
         self.client = DraClient(self.node.machine.socket(f"{PLUGIN_FOLDER}/dra.sock"))
         wait_for(self.is_serving, lambda: f"the plugin to serve: {self.log()[-2000:]}", 120, 0.03)
 
@@ -244,12 +246,22 @@ class Bench:
         self.cluster.delete_pod(pod, self.namespace, **options)
 
 
+def children(container, words):
+    """The PIDs of those children of its first process that have `words` in their command."""
+    found = []
+    for file in Path(f"/proc/{container.pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):  # the thread or the child has just ended
+            for pid in file.read_text().split():
+                if words in Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " "):
+                    found.append(int(pid))
+    return found
+
+
 def thread_limit(container):
     """The real daemon's default thread percentage, asked from a client's Container or its own."""
     env = {}
-    for pid, argv in container.processes().items():
-        if argv[:2] == ["nvidia-cuda-mps-control", "-f"]:
-            entries = Path(f"/proc/{pid}/environ").read_text().split("\0")[:-1]
-            env = dict(entry.split("=", 1) for entry in entries)
+    for pid in children(container, MPS_DAEMON):
+        entries = Path(f"/proc/{pid}/environ").read_text().split("\0")[:-1]
+        env = dict(entry.split("=", 1) for entry in entries)
     asker = SimpleNamespace(exec=partial(container.exec, env=env))
     return float(ask_mps(asker, "get_default_active_thread_percentage"))

@@ -1,21 +1,26 @@
+import re
+
 import pytest
 
 from dra_driver.kube import errors
 from dra_driver.names import CLAIM_UID_LABEL, NODE_LABEL
 from dra_driver.removal.claims import gpus_in_use
 from dra_driver.removal.cluster import ClusterSurvey
+from dra_driver.removal.marks import PART_OF, PART_OF_LABEL
+from tests.unit.chart.rendering import render
 
 
 class Lists:
     """A client whose lists are fixed. An error in place of a list is raised."""
 
     def __init__(self, **lists):
-        self._lists = lists
+        self._lists, self.asked = lists, set()
 
     def request(self, *_, **__):
         return {"versions": [{"version": "v1beta1"}]}
 
     def list(self, resource, *_, **__):
+        self.asked.add(resource.plural)
         if isinstance(items := self._lists.get(resource.plural, []), Exception):
             raise items
         return items
@@ -79,3 +84,18 @@ def test_claims_that_cannot_be_listed_are_not_taken_to_be_none(error):
 
     with pytest.raises(type(error)):
         survey.made_at_run_time()
+
+
+def test_a_cleanup_looks_for_every_kind_of_object_in_the_chart():
+    policy = {"networkPolicy": {"enabled": True}}
+    values = {"controller": policy, "kubeletPlugin": policy}
+    objects = render(values, "--include-crds", "--api-versions=resource.k8s.io/v1")
+    client = Lists()
+
+    ClusterSurvey(client).everything()
+
+    plurals = {
+        re.sub("ys$", "ies", it["kind"].lower() + "s").replace("sss", "sses") for it in objects
+    }
+    assert plurals <= client.asked
+    assert {it["metadata"]["labels"][PART_OF_LABEL] for it in objects} == {PART_OF}

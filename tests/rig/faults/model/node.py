@@ -38,6 +38,7 @@ class Container:
     holding: Holding
     supervisor: Supervisor | None
     sees: list  # the file systems at its pipe folder and /dev/shm
+    env: dict
 
 
 class ModelNode:
@@ -48,6 +49,8 @@ class ModelNode:
         self._now, self._boots, self._uids = 0.0, 0, itertools.count()
         self._stack = ExitStack()
         self.containers = {}  # by claim UID
+        self.rules = Rules(shm_mib=64)  # as of the next restart
+        self.sharing = {}  # what the controller says of the policies, by device name
 
     def __enter__(self):
         # In memory where there is such a folder, since the records are written with fsync.
@@ -134,10 +137,11 @@ class ModelNode:
             machine=Machine(
                 name=NAME,
                 boot_id=f"boot-{self._boots}",
-                rules=Rules(shm_mib=64),
+                rules=self.rules,
                 gpus=self.gpus,
                 view=lambda seconds: NodeView(NAME, "node-uid"),
                 claims_in_use=lambda: set(self.containers),
+                sharing=lambda: self.sharing,
             ),
             client=self.api,
             store=self._store_type(self.root / "plugin"),
@@ -161,6 +165,7 @@ class ModelNode:
             holding,
             pipe and self.daemon_pods.of(pipe.parent.name),
             [self.tmpfs.mounts.get(path) for path in sources.values()],
+            dict(entry.split("=", 1) for entry in device["containerEdits"].get("env", ())),
         )
 
     def reboot(self, keep_specs=False):
