@@ -29,6 +29,8 @@ _DAEMON_SETS = Resource("apps/v1", "daemonsets")
 # An MPS daemon's pod cannot be replaced without these.
 _NEEDED_BY_DAEMONS = (Resource("v1", "serviceaccounts"), Resource("v1", "resourcequotas"))
 _OTHER_CHART_RESOURCES = (
+    Resource("admissionregistration.k8s.io/v1", "validatingadmissionpolicybindings"),
+    Resource("admissionregistration.k8s.io/v1", "validatingadmissionpolicies"),
     Resource("apiextensions.k8s.io/v1", "customresourcedefinitions"),  # and so every GpuNode
     Resource("batch/v1", "jobs"),
     Resource("networking.k8s.io/v1", "networkpolicies"),
@@ -36,6 +38,7 @@ _OTHER_CHART_RESOURCES = (
     Resource(_RBAC, "clusterroles"),
     Resource(_RBAC, "rolebindings"),
     Resource(_RBAC, "roles"),
+    Resource("v1", "configmaps"),
 )
 
 
