@@ -105,7 +105,7 @@ class _Builder:
             tree = replace(self._anchors[event.anchor], line=line)
         elif isinstance(event, yaml.ScalarEvent):
             tree = _scalar(event, line)
-        elif depth > _MAX_DEPTH:
+        elif depth >= _MAX_DEPTH:
             raise ParseError(line, f"it is nested over {_MAX_DEPTH} levels deep")
         elif isinstance(event, yaml.SequenceStartEvent):
             items = self._contents(depth)

@@ -7,11 +7,15 @@ SHARE_ATTRIBUTES = ("replicas", "sharingPolicy", "deviceClassName")
 VERSION_ATTRIBUTES = ("cudaComputeCapability", "cudaDriverVersion", "driverVersion")
 ATTRIBUTES = (
     *("type", "uuid", "parentUUID", "profile", "productName", "brand", "architecture"),
-    *("addressingMode", "sharingStrategy"),
+    *("addressingMode", "nvlinkGroup", "sharingStrategy"),
     *VERSION_ATTRIBUTES,
     *SHARE_ATTRIBUTES,
 )
-CHOICES = {"type": ("gpu", "mig"), "sharingStrategy": ("None", "MPS", "TimeSlicing")}
+CHOICES = {
+    # A policy's own class takes a device out of the usual two by changing its type.
+    "type": ("gpu", "mig", "shared-gpu", "shared-mig"),
+    "sharingStrategy": ("None", "MPS", "TimeSlicing"),
+}
 
 SHARE_CAPACITIES = ("memory", "compute", "clients")
 CAPACITIES = (

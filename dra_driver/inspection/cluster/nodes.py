@@ -14,6 +14,7 @@ from dra_driver.models.inventory import Device, Fault
 from dra_driver.models.shapes import parse_name
 from dra_driver.problems import Problem
 
+_SHAPE_CHANGING = "ShapeChanging"  # a reason of the controller
 _NOT_OFFERED = Problem(
     InspectionReason.NOT_OFFERED,
     "the plugin found healthy GPUs, but no ResourceSlice offers them",
@@ -60,9 +61,8 @@ class GpuHost:
         """Nothing is on offer, and neither a fault nor a change of policy accounts for that."""
         if not self.report or not self.pool or self.pool.offers or not self.report.plugin.ready:
             return False
-        noticed = " ".join(notice.message for notice in self.notices).replace(",", " ").split()
-        names = self.report.plugin.inventory.devices
-        return any(not self.faults_of(name) and name not in noticed for name in names)
+        is_changing = any(notice.reason == _SHAPE_CHANGING for notice in self.notices)
+        return not is_changing and not all(map(self.faults_of, self.report.plugin.inventory.offers))
 
     @property
     def problems(self) -> tuple[Problem, ...]:

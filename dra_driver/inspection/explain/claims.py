@@ -15,6 +15,8 @@ from dra_driver.inspection.reasons import InspectionReason as Reason
 from dra_driver.kube.resource_api import GROUP
 from dra_driver.validation.report import check_documents
 
+_OF_REQUESTS = ("spec.devices.requests", "spec.devices.constraints")
+
 NO_CLAIM = finding(
     Reason.NO_CLAIM,
     "the pod has no spec.resourceClaims",
@@ -49,7 +51,7 @@ def unused_claims(case: Case) -> Iterator[Finding]:
             )
 
 
-def likely_mistakes(case: Case) -> Iterator[Finding]:
+def likely_mistakes(case: Case, *, with_requests: bool = True) -> Iterator[Finding]:
     """What `validate` says of the live objects. It needs no right outside the namespace."""
     entries = [{"name": it.name, "resourceClaimName": it.claim} for it in case.pod.entries]
     spec = case.pod.spec | {"resourceClaims": [each for each in entries if each["name"]]}
@@ -63,11 +65,11 @@ def likely_mistakes(case: Case) -> Iterator[Finding]:
     except FileError:
         return  # a config that is too deep to read, which the plugin reports
     # The cluster itself has been asked about classes and claims.
+    settled = ("spec.resourceClaims", *(() if with_requests else _OF_REQUESTS))
     remarks = [
         f"{remark.source}: {remark.field} {remark.text}"
         for remark in check_documents(documents).remarks
-        if not remark.field.startswith("spec.resourceClaims")
-        and not remark.field.endswith("deviceClassName")
+        if not remark.field.startswith(settled) and not remark.field.endswith("deviceClassName")
     ]
     if remarks:
         yield finding(

@@ -10,6 +10,8 @@ from dra_driver.inspection.explain.view import Explanation, Finding, State, find
 from dra_driver.inspection.reasons import InspectionReason as Reason
 from dra_driver.inspection.wording import amounts, listed
 
+_ABOUT_REQUESTS = (Reason.NO_MATCH, Reason.SELECTOR_ERROR, Reason.TOO_LARGE, Reason.CONSTRAINT)
+
 
 def explain_pod(case: Case) -> Explanation:
     state, summary, findings = _judge(case)
@@ -61,8 +63,10 @@ def _unscheduled(case: Case) -> Iterator[Finding]:
     absent = list(claims.absent_claims(case))
     yield from absent
     if not absent:
-        yield from (it for it in why_unplaced(case) if not gates or it.reason != Reason.OTHER_CAUSE)
-        yield from claims.likely_mistakes(case)
+        causes = [it for it in why_unplaced(case) if not gates or it.reason != Reason.OTHER_CAUSE]
+        yield from causes
+        is_said = case.sees_offers and any(each.reason in _ABOUT_REQUESTS for each in causes)
+        yield from claims.likely_mistakes(case, with_requests=not is_said)
     yield from claims.unused_claims(case)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from pydantic import Field
+
 from dra_driver.models.base import Model
 from dra_driver.problems import Problem
 
@@ -14,6 +16,8 @@ class Finding(Model):
     message: str
     remedy: str
     details: tuple[str, ...] = ()  # one that begins with a space belongs to the one before
+    # How near a GPU is to serving the pod, up to 1. Of many, the nearest are shown.
+    nearness: float = Field(default=0, exclude=True)
 
 
 class Explanation(Model):

@@ -34,7 +34,7 @@ def render_status(status: StatusView, page: Page, *, wide: bool = False) -> Iter
         yield f"  To see why: kubectl gpu explain -n {first.namespace} {first.name}"
     for problem, nodes in _by_problem(status).items():
         where = f"on {listed(nodes, most)}, " if nodes else ""
-        yield ""
+        yield from [""] * bool(status.nodes or status.pending_pods)
         yield from page.problem(problem.reason, where + problem.message, problem.remedy)
     if status.unread:
         yield ""

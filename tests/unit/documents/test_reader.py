@@ -122,7 +122,8 @@ def test_an_embedded_document_has_the_lines_of_the_file_or_else_that_of_its_key(
         ("a: &x 1\n---\nb: *x\n", 3, "no such anchor"),
         ("a: &x [*x]\n", 1, "no such anchor"),
         ("a: 1\nb: \x1b[0m\n", 2, "U+001B"),
-        ("[" * 5000, 1, "nested"),
+        ("[" * 5000, 1, "nest"),  # in libyaml's words, where it has a limit of its own
+        ("[" * 101 + "]" * 101, 1, "nested over 100"),
         (
             "a0: &a0 [1]\n"
             + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 10}]\n" for n in range(1, 12)),

@@ -48,6 +48,8 @@ def _asks(request: Request) -> str:
 
 
 def _own_holdings(case: Case) -> Iterator[str]:
-    for host in case.hosts.values():
-        for holding in host.holdings:
-            yield f"claim {holding.claim} holds {holding.allocation.device} of {host.name}"
+    held: dict[str, list[str]] = {}
+    for holding in (each for host in case.hosts.values() for each in host.holdings):
+        if not (given := holding.allocation).admin_access:
+            held.setdefault(f"{holding.claim} holds {given.pool}", []).append(given.device)
+    return (f"claim {words} {listed(devices)}" for words, devices in held.items())

@@ -87,13 +87,13 @@ def _on_the_nodes(
         yield from errors
     elif unmatched:
         wanting = [selection for choices in unmatched for selection in choices]
-        yield from _out_of_service(allowed or list(case.hosts.values()), wanting)
-        for selection in wanting if offers else ():
-            if selection.class_is_empty:
-                yield _empty_class(selection, classes, offers)
-            else:
-                yield from selection.errors(case.hosts)
-                yield from selection.why_none()
+        for selection in wanting:
+            yield from selection.errors(case.hosts)
+            yield from () if selection.class_is_empty else selection.why_none()
+        outages = list(_out_of_service(allowed or list(case.hosts.values()), wanting))
+        yield from outages
+        if offers or not outages:
+            yield from (_empty_class(it, classes, offers) for it in wanting if it.class_is_empty)
     else:
         yield from _by_node(case, selections, excluded)
     yield from (doubt for selection in every for doubt in selection.doubts())
@@ -112,6 +112,7 @@ def _by_node(
         yield from _fits(case, fitting, selections)
         return
     causes = [each for name in short if name not in excluded for each in short[name]]
+    causes.sort(key=lambda each: -each.nearness)
     # That other nodes are too small does not matter while there is one that is merely busy.
     yield from [each for each in causes if each.reason != Reason.TOO_FEW] or causes
     barred: dict[tuple[str, str], list[str]] = {}

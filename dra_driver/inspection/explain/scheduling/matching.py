@@ -30,9 +30,10 @@ class Selection:
     """Sorts devices by the first clause of the class's and the request's selectors that fails."""
 
     def __init__(
-        self, request: Request, device_class: DeviceClass, offers: Iterable[Offer]
+        self, request: Request, device_class: DeviceClass, offers: Sequence[Offer]
     ) -> None:
         self.request, self.device_class = request, device_class
+        self._offers = offers
         self.matches: dict[str, list[Offer]] = {}  # by node
         self._fallen: dict[_Clause, list[Offer]] = {}
         self._errors: dict[str, tuple[_Clause, Offer, EvaluationError]] = {}  # by node
@@ -71,18 +72,30 @@ class Selection:
     def errors(self, nodes: Iterable[str]) -> Iterator[Finding]:
         """An error on any one device of these nodes makes the scheduler give up on them all."""
         for clause, offer, error in [self._errors[it] for it in nodes if it in self._errors][:1]:
-            remedy = "correct the selector"
-            if isinstance(error, MissingKey):
-                names = {*offer.attributes[DRIVER_NAME], *offer.capacity} - {error.key}
-                remedy += suggestion(error.key, names) + ", or if only some devices have that key, "
-                remedy += f"begin with `has(device.attributes['{DRIVER_NAME}'].{error.key}) &&`"
             owner = f"class {self.device_class.name}" if clause.of_class else self.request
             yield finding(
                 Reason.SELECTOR_ERROR,
                 f"{clause}, in a selector of {owner}, fails on {offer.name} of {offer.node}: "
                 f"{error}",
-                remedy,
+                self._remedy(clause, error),
             )
+
+    def _remedy(self, clause: _Clause, error: EvaluationError) -> str:
+        if "semver" in str(error):
+            return "compare a version like this: `.compareTo(semver('8.0.0')) >= 0`"
+        key = error.key if isinstance(error, MissingKey) else None
+        lookup = next((it for it in lookups_in(clause.tree) if key and it.name == key), None)
+        if lookup is None:
+            return "correct the selector"
+        sections = (it.as_variables()["device"][lookup.section] for it in self._offers)
+        known = {name for section in sections for name in section[lookup.domain]}
+        if key in known:
+            guard = f"has(device.{lookup.section}['{lookup.domain}'].{key})"
+            return f"only some devices have it; to pass over the others, begin with `{guard} &&`"
+        if hint := suggestion(key, known):
+            return f"correct the name{hint}"
+        there = f"{listed(sorted(known), 20)}" if known else f"nothing; ours is {DRIVER_NAME}"
+        return f"correct the selector; under {lookup.domain} the devices have {there}"
 
     def doubts(self) -> Iterator[Finding]:
         for text, what in self._unchecked.items():
@@ -99,7 +112,7 @@ class Selection:
         elif fallen := [it for each in self._selectors for it in each if it in self._fallen]:
             clause, offers = fallen[-1], self._fallen[fallen[-1]]
             devices = counted(len(offers), "device")
-            among = "that pass the rest" if len(fallen) > 1 and not fallen[-2].of_class else ""
+            among = "that the rest allows" if len(fallen) > 1 and not fallen[-2].of_class else ""
             yield finding(
                 Reason.NO_MATCH,
                 f"no device matches {self.request}: {clause} is false for the {devices} "

@@ -1,6 +1,7 @@
 """Why a node that has matching devices cannot serve a pod now."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from dra_driver.documents.remarks import suggestion
 from dra_driver.inspection.cluster.claims import Constraint, Holding
@@ -13,7 +14,7 @@ from dra_driver.inspection.reasons import InspectionReason as Reason
 from dra_driver.inspection.wording import amounts, capacity_amount, counted, listed
 from dra_driver.models.shapes import parse_name
 
-_WAIT = "wait for one of these pods to end, or delete it"
+_WAIT = "wait for one of these pods to end"
 
 
 def shortages(
@@ -49,9 +50,8 @@ def unhealthy(host: GpuHost, name: str) -> Finding:
 def _short(want: Want, host: GpuHost, room: Room) -> Iterator[Finding]:
     if not want.offers:
         return
-    if can_allocate([[want]], (), Room(host.pool or Pool(), ())) is False and not any(
-        is_tainted_for(offer, want.request) for offer in want.offers
-    ):
+    tolerant = Want(replace(want.request, tolerations=({"operator": "Exists"},)), want.offers)
+    if can_allocate([[tolerant]], (), Room(host.pool or Pool(), ())) is False:
         places = " that overlap" * any(offer.counters for offer in want.offers)
         yield finding(
             Reason.TOO_FEW,
@@ -111,21 +111,22 @@ def _blocked(
 def _not_enough_left(where: str, offer: Offer, keys: list[Key], want: Want, room: Room) -> Finding:
     request = want.request
     left = listed(capacity_amount(key[2], room.left(key)) for key in sorted(keys, reverse=True))
-    omitted = [key[2] for key in keys if key[2] not in request.capacity and key[2] != "clients"]
+    omitted = [key[2] for key in keys if key[2] not in (*request.capacity, "clients")]
     remedy = f"ask for less, or {_WAIT}"
     if omitted:
         remedy = f"set {listed(omitted)} in capacity.requests, as what is left out means all; "
         remedy += f"or {_WAIT}"
     cost = {key[2]: amount for key, amount in cost_of(offer, request).items()}
     holders = sorted(room.holders(keys), key=lambda it: -it.consumed.get("memory", 0))
-    return finding(
-        Reason.NOT_ENOUGH_LEFT,
-        f"{request} needs {amounts(cost)}, and no matching GPU has that much left",
-        remedy,
-        [
+    return Finding(
+        reason=Reason.NOT_ENOUGH_LEFT.value,
+        message=f"{request} needs {amounts(cost)}, and no matching GPU has that much left",
+        remedy=remedy,
+        details=(
             f"{where} has {left} left, beside:",
             *(f"  {_who(it)}: {amounts(it.consumed) or 'all of it'}" for it in holders),
-        ],
+        ),
+        nearness=min(room.left(key) / cost[key[2]] for key in keys),
     )
 
 
