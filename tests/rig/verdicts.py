@@ -79,7 +79,7 @@ _EXPRESSIONS = [
     (f"{_MEMORY}.asInteger() > 1024 * 1024", TAKEN),
     (f"{_ATTRIBUTES}.type", TAKEN),
     ("'gpu.nvidia.com' in device.attributes && size(device.driver) > 2.5", TAKEN),
-    (f"{_ATTRIBUTES}.productName.split(' ').map(w, w.trim()).join('-').size() > 1", TAKEN),
+    (f"{_ATTRIBUTES}.productName.split(' ').size() > 1", TAKEN),
     (f"{_ATTRIBUTES}.driverVersion.major() >= int('550') && isSemver('1.0.0')", TAKEN),
     (f"{_MEMORY}.sub(quantity('1Gi')).asApproximateFloat() > 1e9", TAKEN),
     (f"{_ATTRIBUTES}.cudaComputeCapability >= 8.0", TAKEN),

@@ -55,6 +55,7 @@ spec:
                   items:
                     type: object
                     required: [uuid, kind, message]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       uuid: {type: string}
                       kind: {type: string}

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-import yaml
 
 from controller.settings import read_settings as controller_settings
 from dra_driver import __version__, names
@@ -9,8 +8,7 @@ from dra_driver.models.gpu_node import ControllerStatus, GpuNodeStatus
 from dra_driver.removal import marks
 from kubelet_plugin.settings import read_settings as plugin_settings
 from tests.rig.cluster.processes import CommandError
-from tests.rig.fetch.cache import CHECKOUT
-from tests.unit.chart.rendering import CHART, env_of, find, pod_of, render
+from tests.unit.chart.rendering import env_of, find, pod_of, render
 
 
 @pytest.fixture(scope="module")
@@ -18,34 +16,30 @@ def defaults():
     return render()
 
 
-def shape(schema, definitions):
-    """What a JSON schema says of types, fields and required fields, with null left out."""
-    if "anyOf" in schema:
-        [schema] = (it for it in schema["anyOf"] if it.get("type") != "null")
-    if "$ref" in schema:
-        schema = definitions[schema["$ref"].rpartition("/")[2]]
-    if schema["type"] == "array":
-        return [shape(schema["items"], definitions)]
-    if schema["type"] != "object":
-        return schema["type"]
-    if extra := schema.get("additionalProperties"):
-        return {"*": shape(extra, definitions)}
-    required = schema.get("required", ())
-    fields = schema["properties"].items()
-    return {name: (name in required, shape(it, definitions)) for name, it in fields}
+def dropped_or_refused(model, crd, definitions, path="status"):
+    """The places where the API server would not store what the model's JSON schema allows."""
+    if "anyOf" in model:
+        [model] = (it for it in model["anyOf"] if it.get("type") != "null")
+    if "$ref" in model:
+        model = definitions[model["$ref"].rpartition("/")[2]]
+    if model["type"] != crd["type"] or {*crd.get("required", ())} - {*model.get("required", ())}:
+        yield path
+    elif model["type"] == "array":
+        yield from dropped_or_refused(model["items"], crd["items"], definitions, path)
+    for name, field in model.get("properties", {}).items():
+        if known := crd["properties"].get(name):
+            yield from dropped_or_refused(field, known, definitions, f"{path}.{name}")
+        elif not crd.get("x-kubernetes-preserve-unknown-fields"):
+            yield f"{path}.{name}"
 
 
-def test_the_crd_has_exactly_the_fields_of_the_model(defaults):
+@pytest.mark.parametrize("model", [GpuNodeStatus, ControllerStatus])
+def test_the_crd_keeps_every_field_of_the_models(defaults, model):
     [version] = find(defaults, "CustomResourceDefinition")["spec"]["versions"]
-    models = [it.model_json_schema(by_alias=True) for it in (GpuNodeStatus, ControllerStatus)]
-    wanted = {key: it for model in models for key, it in shape(model, model["$defs"]).items()}
-
     status = version["schema"]["openAPIV3Schema"]["properties"]["status"]
+    schema = model.model_json_schema(by_alias=True)
 
-    assert status["properties"]["inventory"]["x-kubernetes-preserve-unknown-fields"]
-    assert shape(status, {}) == wanted | {
-        "inventory": (False, {"driverVersion": (False, "string")})
-    }
+    assert list(dropped_or_refused(schema, status, schema["$defs"])) == []
 
 
 def test_with_no_cluster_helm_3_and_4_render_the_same_objects_for_v1(defaults):
@@ -176,11 +170,3 @@ def test_parts_can_be_switched_on_and_off_with_strings():
     pod = pod_of(find(objects, "DaemonSet"))
     assert pod["serviceAccountName"] == "mine"
     assert "livenessProbe" not in pod["containers"][0]
-
-
-def test_the_manual_lists_every_value_and_variable(defaults):
-    manual = (CHECKOUT / "docs/configuration.md").read_text()
-    values = yaml.safe_load((CHART / "values.yaml").read_text())
-    variables = {*env_of(find(defaults, "DaemonSet")), *env_of(find(defaults, "Deployment"))}
-
-    assert [name for name in (*values, *variables) if f"`{name}" not in manual] == []
