@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from dra_driver.models.claims import ClaimRef
+from dra_driver.models.gpu_node import DeviceSharing
 from dra_driver.node_state.records import RecordStore
-from tests.rig.faults.kinds import DEFAULT, EXCLUSIVE, KINDS, Holding, free_holding
+from tests.rig.faults.kinds import DEFAULT, EXCLUSIVE, GPU_GIB, KINDS, Holding, free_holding
 from tests.rig.faults.model.faults import Fault
 from tests.rig.faults.model.node import GPUS, ModelNode
 
@@ -21,6 +22,7 @@ _DAMAGES = {
 }
 
 kinds = st.sampled_from(list(KINDS.values()))
+any_sizes = st.sampled_from([kind for kind in KINDS.values() if kind.size])
 gpus = st.sampled_from([0, 0, *range(GPUS)])  # crowded, so that claims meet
 picks = st.integers(0, 2)
 faults = st.sampled_from(
@@ -62,10 +64,17 @@ class NodeHistory(RuleBasedStateMachine):
         self._schedule(kind, gpu, fault)
 
     @precondition(lambda self: self._staying())
-    @rule(pick=picks, fault=faults)
-    def a_neighbour_arrives(self, pick, fault):
+    @rule(pick=picks, kind=any_sizes, fault=faults)
+    def a_neighbour_arrives(self, pick, kind, fault):
         holding = _pick(self._staying(), pick).holding
-        self._schedule(holding.kind, holding.gpu, fault)
+        self._schedule(kind if holding.kind.size else holding.kind, holding.gpu, fault)
+
+    @precondition(lambda self: self._staying())
+    @rule(pick=picks, kind=st.none() | kinds, fault=faults)
+    def a_gpu_in_use_is_allocated_again(self, pick, kind, fault):
+        """As by a scheduler that sees a policy's new shape before the old one's last claim."""
+        holding = _pick(self._staying(), pick).holding
+        self._arrive(Holding(kind, holding.gpu) if kind else holding, fault)
 
     @precondition(lambda self: self._staying())
     @rule(pick=picks, fault=faults)
@@ -77,16 +86,24 @@ class NodeHistory(RuleBasedStateMachine):
     @rule(pick=picks)
     def a_retry_succeeds(self, pick):
         pod = _pick(self._staying(), pick)
-        others = [c.holding for uid, c in self.node.containers.items() if uid != pod.ref.uid]
-        if pod.allocated and pod.holding.fits_beside(others) and self._prepare(pod):
+        others = [
+            other.holding
+            for other in self.pods
+            if other is not pod and (other.allocated or other.ref.uid in self.node.containers)
+        ]
+        can_run = pod.allocated and pod.holding.fits_beside(others) and not self.node.gpus.missing
+        if can_run and self._prepare(pod):
             # The kubelet has a moment to release a force-deleted claim.
             self.node.wait(_KUBELET_RETRY_SECONDS)
             assert self._prepare(pod) is None
 
     def _schedule(self, kind, gpu, fault, **identity):
         if holding := free_holding(kind, gpu, [p.holding for p in self.pods if p.allocated]):
-            self.pods.append(Pod(self.node.allocate(holding, **identity), holding))
-            self._prepare(self.pods[-1], fault)
+            self._arrive(holding, fault, **identity)
+
+    def _arrive(self, holding, fault, **identity):
+        self.pods.append(Pod(self.node.allocate(holding, **identity), holding))
+        self._prepare(self.pods[-1], fault)
 
     def _prepare(self, pod, fault=None):
         error = self.node.prepare(pod.ref, fault)
@@ -150,12 +167,25 @@ class NodeHistory(RuleBasedStateMachine):
         self.node.restart()
 
     @precondition(lambda self: self.pods)
+    @rule(multi_user=st.booleans(), shm_mib=st.sampled_from([None, 32]))
+    def the_policy_changes_how_daemons_start(self, multi_user, shm_mib):
+        settings = {"shape": {"strategy": "MPS"}, "multi_user": multi_user, "shm_mib": shm_mib}
+        for name in (f"gpu-{gpu}" for gpu in range(GPUS)):
+            self.node.sharing[name] = DeviceSharing(device=name, policy="policy", **settings)
+
+    @precondition(lambda self: self.pods and not self.node.preparer.salvager.lost)
+    @rule(gpu=gpus)
+    def a_gpu_drops_out_or_returns(self, gpu):
+        self.node.gpus.missing ^= {self.node.gpus.uuids[gpu]}
+        self.node.janitor.driver_changed()
+
+    @precondition(lambda self: self.pods)
     @rule(keep_specs=st.booleans())
     def the_node_reboots(self, keep_specs):
         self.node.reboot(keep_specs)
         self.resting_modes = [{DEFAULT} for _ in range(GPUS)]
 
-    @precondition(lambda self: self.pods)
+    @precondition(lambda self: self.pods and not self.node.gpus.missing)
     @rule(pick=picks, damage=st.sampled_from(list(_DAMAGES)), fault=faults)
     def a_record_is_damaged(self, pick, damage, fault):
         pod = _pick(self.pods, pick)
@@ -180,6 +210,15 @@ class NodeHistory(RuleBasedStateMachine):
             assert holding.fits_beside(holdings[:index]), f"overcommitted: {holdings}"
 
     @invariant()
+    def the_limits_that_containers_were_given_fit_their_gpu(self):
+        for gpu in range(GPUS):
+            envs = [c.env for c in self.node.containers.values() if c.holding.gpu == gpu]
+            threads = sum(int(env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 0)) for env in envs)
+            memory = sum(int(env.get("GPU_DRA_MEMORY_BYTES", 0)) for env in envs)
+            assert threads <= 100, f"overcommitted: {envs}"
+            assert memory <= GPU_GIB << 30, f"overcommitted: {envs}"
+
+    @invariant()
     def what_is_in_use_is_untouched(self):
         node = self.node
         for uid, container in node.containers.items():
@@ -199,6 +238,7 @@ class NodeHistory(RuleBasedStateMachine):
             for pod in list(self.pods):
                 self._unprepare(pod)
             self.node.api.objects["resourceclaims"].clear()
+            self.node.gpus.missing.clear()
             for _ in range(3):
                 self.node.sweep()
                 self.node.wait(30)
