@@ -51,13 +51,24 @@ class KubeClient:
             except (ValueError, TypeError) as error:
                 raise errors.Unavailable("the API server's answer is not JSON") from error
 
+        # Setting up retries costs a tenth of a request, so it waits for the first failure.
+        try:
+            return attempt()
+        except errors.Unavailable as error:
+            unhandled = [error]
+
+        def next_attempt() -> Json:
+            if unhandled:
+                raise unhandled.pop()
+            return attempt()
+
         retrying = Retrying(
             retry=retry_if_exception_type(errors.Unavailable),
             wait=_wait,
             stop=stop_before_delay(end - time.monotonic()),
             reraise=True,
         )
-        return retrying(attempt)
+        return retrying(next_attempt)
 
     def get(
         self,

@@ -1,6 +1,7 @@
 """One HTTP exchange with the API server. Only this module imports the `kubernetes` package."""
 
 import json
+import time
 from typing import Any
 
 import urllib3
@@ -12,6 +13,8 @@ from dra_driver import __version__
 from dra_driver.kube import errors
 
 Json = dict[str, Any]
+# Asking for the token costs a tenth of a request, and one is renewed minutes before it expires.
+_TOKEN_SECONDS = 1.0
 
 
 class Transport:
@@ -30,8 +33,29 @@ class Transport:
             ) from error
         settings.retries = False
         settings.connection_pool_maxsize = 32
-        self._pool: urllib3.PoolManager = RESTClientObject(settings).pool_manager
+        manager: urllib3.PoolManager = RESTClientObject(settings).pool_manager
+        try:
+            # The manager would parse the URL and look this pool up again for each request.
+            self._pool = manager.connection_from_url(settings.host)
+            url = urllib3.util.parse_url(settings.host)
+        except urllib3.exceptions.LocationValueError as error:
+            raise errors.CredentialsError(
+                f"the API server's address {settings.host!r} is not a URL; correct the kubeconfig"
+            ) from error
+        # A proxy that makes no tunnel needs the whole URL.
+        is_relayed = manager.proxy is not None and url.scheme == "http"
+        self._prefix = (url.url if is_relayed else url.path or "").rstrip("/")
         self._settings = settings
+        self._token = (float("-inf"), "")  # when it was read, and the header's value
+
+    def _authorization(self) -> str:
+        read_at, value = self._token
+        if (now := time.monotonic()) - read_at > _TOKEN_SECONDS:
+            # Reading the settings is what renews a token that is due.
+            token = self._settings.auth_settings().get("BearerToken")
+            value = (token["value"] or "").strip() if token else ""
+            self._token = (now, value)
+        return value
 
     def _load_credentials(self, settings: Any) -> None:
         if not (self._kubeconfig or self._context):
@@ -56,15 +80,15 @@ class Transport:
             merge = method == "PATCH"
             headers["Content-Type"] = f"application/{'merge-patch+' if merge else ''}json"
         try:
-            # Reading the settings is what renews a token that is due.
-            token = self._settings.auth_settings().get("BearerToken")
-            if token and token["value"]:
-                headers["Authorization"] = token["value"].strip()
-            response = self._pool.request(
+            if authorization := self._authorization():
+                headers["Authorization"] = authorization
+            response = self._pool.urlopen(
                 method,
-                self._settings.host.rstrip("/") + path,
+                self._prefix + path,
                 body=None if body is None else json.dumps(body).encode(),
                 headers=headers,
+                redirect=False,
+                assert_same_host=False,
                 timeout=urllib3.Timeout(total=timeout_seconds),
                 preload_content=not stream,
             )
