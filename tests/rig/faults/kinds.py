@@ -16,6 +16,7 @@ class Kind:
     parameters: dict | None = None
     # GiB and percent of a GPU that is shared in any size. Needs DRAConsumableCapacity.
     size: tuple[int, int] | None = None
+    slices: range | None = None  # the memory slices of a MIG device that is carved for it
     # What must hold while a container runs. A mode of None is the one that the operator set.
     compute_mode: int | None = None
     time_slice: int = 0
@@ -52,6 +53,21 @@ KINDS = {
         Kind("mps-busy", "gpu-{gpu}-mps", size=(8, 60), compute_mode=EXCLUSIVE, has_daemon=True),
     )
 }
+# Of an A100, with the gate DynamicMIG. The first two overlap.
+CARVED = {
+    kind.name: kind
+    for kind in (
+        Kind("carved", "gpu-{gpu}-mig-3g20gb-9-4", slices=range(4, 8)),
+        Kind("carved-small", "gpu-{gpu}-mig-1g5gb-19-5", slices=range(5, 6)),
+        Kind(
+            "carved-mps",
+            "gpu-{gpu}-mig-2g10gb-14-2",
+            slices=range(2, 4),
+            parameters=claims.mps("MigDeviceConfig", defaultActiveThreadPercentage=50),
+            has_daemon=True,
+        ),
+    )
+}
 
 
 @dataclass(frozen=True)
@@ -77,6 +93,9 @@ class Holding:
     def fits_beside(self, others):
         """Worked out apart from the plugin's own rules, so that it can judge them."""
         rivals = [other for other in others if other.gpu == self.gpu]
+        if self.kind.slices:
+            places = [other.kind.slices for other in rivals]
+            return all(place and set(place).isdisjoint(self.kind.slices) for place in places)
         sizes = [each.kind.size for each in (self, *rivals)]
         if all(sizes):
             gib, percent = map(sum, zip(*sizes, strict=True))

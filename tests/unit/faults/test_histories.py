@@ -8,10 +8,12 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from dra_driver.models import prepared
 from dra_driver.node_state.records import RecordStore
-from tests.rig.faults.model.histories import NodeHistory
+from kubelet_plugin.planning import conflicts
+from tests.rig.faults.kinds import KINDS
+from tests.rig.faults.model.histories import CarvingHistory, NodeHistory
 
 SEARCH = settings(
-    max_examples=int(os.environ.get("HISTORIES", 150)),
+    max_examples=int(os.environ.get("HISTORIES", 200)),
     derandomize="HISTORIES" not in os.environ,
     stateful_step_count=30,
     database=None,
@@ -19,10 +21,13 @@ SEARCH = settings(
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
+TO_THE_FIRST_FAILURE = settings(SEARCH, phases=[Phase.generate])
+pytestmark = [pytest.mark.timeout(0)] if "HISTORIES" in os.environ else []
 
 
-def test_no_history_harms_a_workload_or_leaves_anything_behind():
-    run_state_machine_as_test(NodeHistory, settings=SEARCH)
+@pytest.mark.parametrize("history", [NodeHistory, CarvingHistory])
+def test_no_history_harms_a_workload_or_leaves_anything_behind(history):
+    run_state_machine_as_test(history, settings=SEARCH)
 
 
 class StoreWithoutIntent(RecordStore):
@@ -33,12 +38,17 @@ class StoreWithoutIntent(RecordStore):
             super().save(record)
 
 
-class HistoryWithoutIntent(NodeHistory):
-    store_type = StoreWithoutIntent
+@pytest.mark.parametrize("history", [NodeHistory, CarvingHistory])
+def test_the_search_finds_a_leak_when_the_intent_is_not_recorded(history, monkeypatch):
+    monkeypatch.setattr(history, "store_type", StoreWithoutIntent)
+
+    with pytest.raises(AssertionError, match=r"left behind|retry failed"):
+        run_state_machine_as_test(history, settings=TO_THE_FIRST_FAILURE)
 
 
-def test_the_search_finds_a_leak_when_the_intent_is_not_recorded():
-    first_failure = settings(SEARCH, phases=[Phase.generate], max_examples=2000)
+def test_the_search_finds_an_overcommitted_gpu_when_shares_are_not_added_up(monkeypatch):
+    monkeypatch.setattr(conflicts, "_overcommitment", lambda *_: None)
+    monkeypatch.setattr(NodeHistory, "offered", (KINDS["mps-roomy"], KINDS["mps-busy"]))
 
-    with pytest.raises(AssertionError, match="left behind"):
-        run_state_machine_as_test(HistoryWithoutIntent, settings=first_failure)
+    with pytest.raises(AssertionError, match="overcommitted"):
+        run_state_machine_as_test(NodeHistory, settings=TO_THE_FIRST_FAILURE)

@@ -1,4 +1,4 @@
-"""The API server, the supervisors, the tmpfs mounts and the GPUs of one node."""
+"""The API server, the supervisors and the tmpfs mounts of one node."""
 
 import fcntl
 import itertools
@@ -6,18 +6,11 @@ import json
 import os
 from urllib.parse import parse_qs, urlsplit
 
-from dra_driver.driver_root import DriverFile, DriverFiles, DriverRoot
 from dra_driver.kube import errors
 from dra_driver.kube.client import KubeClient
 from dra_driver.names import DAEMON_LABEL
-from dra_driver.nvml.modes import ComputeMode
-from dra_driver.problems import ProblemError
 from dra_driver.supervisor.marks import READY, RUNNING
-from kubelet_plugin.hardware.monitor import Hardware
-from tests.rig import claims
 from tests.rig.faults.model.faults import step
-
-_NAMES = ("libcuda.so.1", "nvidia-smi", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
 
 class FakeApi(KubeClient):
@@ -134,46 +127,3 @@ class DaemonPods:
             del self._api.objects["pods"][name]
             if supervisor:
                 self.running.pop(name).end()
-
-
-class FakeGpus:
-    """One that is `missing` keeps its settings, but is not listed and does not answer."""
-
-    def __init__(self, count, root):
-        files = tuple(DriverFile(name, root / name, root / name) for name in _NAMES)
-        self._files = DriverFiles(
-            root=DriverRoot(root, root), version="550", libraries=files[:1], programs=files[1:]
-        )
-        self._gpus = [claims.gpu(index) for index in range(count)]
-        self.uuids = [gpu.uuid for gpu in self._gpus]
-        self.reset()
-
-    def reset(self):
-        self.modes = dict.fromkeys(self.uuids, 0)
-        self.time_slices = dict.fromkeys(self.uuids, 0)
-        self.missing = set()
-
-    def current(self, timeout_seconds):
-        listed = (gpu for gpu in self._gpus if gpu.uuid not in self.missing)
-        return Hardware(self._files, claims.inventory(*listed))
-
-    def track_carved(self, carved):
-        self.carved = carved
-
-    def compute_mode(self, uuid):
-        self._reach(uuid, changes=False)
-        return ComputeMode(self.modes[uuid])
-
-    def set_compute_mode(self, uuid, mode):
-        self._reach(uuid)
-        self.modes[uuid] = int(mode)
-        return True
-
-    def set_time_slice(self, uuid, level):
-        self._reach(uuid)
-        self.time_slices[uuid] = level
-
-    def _reach(self, uuid, *, changes=True):
-        step("gpu", changes=changes)
-        if uuid in self.missing:
-            raise ProblemError("GpuUnreachable", f"{uuid} is lost", "reset it")

@@ -9,9 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from dra_driver.models.claims import ClaimRef
 from dra_driver.models.gpu_node import DeviceSharing
 from dra_driver.node_state.records import RecordStore
-from tests.rig.faults.kinds import DEFAULT, EXCLUSIVE, GPU_GIB, KINDS, Holding, free_holding
+from tests.rig.faults.kinds import CARVED, DEFAULT, EXCLUSIVE, GPU_GIB, KINDS, Holding, free_holding
 from tests.rig.faults.model.faults import Fault
-from tests.rig.faults.model.node import GPUS, ModelNode
+from tests.rig.faults.model.gpus import GPUS, CarvableGpus, FakeGpus
+from tests.rig.faults.model.node import ModelNode
 
 _KUBELET_RETRY_SECONDS = 70
 _DAMAGES = {
@@ -21,8 +22,7 @@ _DAMAGES = {
     "altered": lambda data: data.replace(b"GPU-", b"GPU+"),
 }
 
-kinds = st.sampled_from(list(KINDS.values()))
-any_sizes = st.sampled_from([kind for kind in KINDS.values() if kind.size])
+kinds = st.runner().flatmap(lambda history: st.sampled_from(history.offered))
 gpus = st.sampled_from([0, 0, *range(GPUS)])  # crowded, so that claims meet
 picks = st.integers(0, 2)
 faults = st.sampled_from(
@@ -46,13 +46,14 @@ class Pod:
 
 
 class NodeHistory(RuleBasedStateMachine):
-    store_type = RecordStore
+    store_type, gpus_type, offered = RecordStore, FakeGpus, tuple(KINDS.values())
 
     def __init__(self):
         super().__init__()
         self._stack = ExitStack()
-        self.node = self._stack.enter_context(ModelNode(self.store_type))
+        self.node = self._stack.enter_context(ModelNode(self.store_type, self.gpus_type))
         self.pods = []
+        self.mig_mode_is_known = True  # until a record is lost
         # The operator keeps the last GPU exclusive, until a reboot.
         self.node.gpus.modes[self.node.gpus.uuids[-1]] = EXCLUSIVE
         self.resting_modes = [{mode} for mode in self.node.gpus.modes.values()]
@@ -64,10 +65,11 @@ class NodeHistory(RuleBasedStateMachine):
         self._schedule(kind, gpu, fault)
 
     @precondition(lambda self: self._staying())
-    @rule(pick=picks, kind=any_sizes, fault=faults)
-    def a_neighbour_arrives(self, pick, kind, fault):
+    @rule(pick=picks, choice=picks, fault=faults)
+    def a_neighbour_arrives(self, pick, choice, fault):
         holding = _pick(self._staying(), pick).holding
-        self._schedule(kind if holding.kind.size else holding.kind, holding.gpu, fault)
+        if fitting := [kind for kind in self.offered if free_holding(kind, holding.gpu, [holding])]:
+            self._schedule(_pick(fitting, choice), holding.gpu, fault)
 
     @precondition(lambda self: self._staying())
     @rule(pick=picks, kind=st.none() | kinds, fault=faults)
@@ -95,15 +97,17 @@ class NodeHistory(RuleBasedStateMachine):
         if can_run and self._prepare(pod):
             # The kubelet has a moment to release a force-deleted claim.
             self.node.wait(_KUBELET_RETRY_SECONDS)
-            assert self._prepare(pod) is None
+            error = self._prepare(pod)
+            assert not error, f"the retry failed: {error}"
 
     def _schedule(self, kind, gpu, fault, **identity):
         if holding := free_holding(kind, gpu, [p.holding for p in self.pods if p.allocated]):
             self._arrive(holding, fault, **identity)
 
     def _arrive(self, holding, fault, **identity):
-        self.pods.append(Pod(self.node.allocate(holding, **identity), holding))
-        self._prepare(self.pods[-1], fault)
+        if self.node.gpus.offer(holding):
+            self.pods.append(Pod(self.node.allocate(holding, **identity), holding))
+            self._prepare(self.pods[-1], fault)
 
     def _prepare(self, pod, fault=None):
         error = self.node.prepare(pod.ref, fault)
@@ -121,6 +125,13 @@ class NodeHistory(RuleBasedStateMachine):
     @rule(pick=picks, fault=faults)
     def a_pod_leaves(self, pick, fault):
         self._unprepare(_pick(self.pods, pick), fault)
+
+    @rule(kind=kinds, gpu=gpus, step=st.sampled_from(range(4, 16)))
+    def a_pod_is_deleted_after_a_kill_kept_it_from_starting(self, kind, gpu, step):
+        before = len(self.pods)
+        self._schedule(kind, gpu, Fault("kill", step))
+        for pod in self.pods[before:]:
+            self._unprepare(pod)
 
     @precondition(lambda self: self._staying())
     @rule(pick=picks, successor=st.none() | kinds, fault=faults)
@@ -189,7 +200,10 @@ class NodeHistory(RuleBasedStateMachine):
     @rule(pick=picks, damage=st.sampled_from(list(_DAMAGES)), fault=faults)
     def a_record_is_damaged(self, pick, damage, fault):
         pod = _pick(self.pods, pick)
+        if pod.holding.kind.slices and not self.node.specs.read(pod.ref.uid):
+            return  # Nothing would be left to tell its instance from the operator's.
         if (path := self.node.record_path(pod.ref)).exists():
+            self.mig_mode_is_known = False
             path.write_bytes(_DAMAGES[damage](path.read_bytes()))
             if pod.holding.kind.compute_mode is not None:
                 # That record may have been all that knew the operator's mode.
@@ -212,7 +226,8 @@ class NodeHistory(RuleBasedStateMachine):
     @invariant()
     def the_limits_that_containers_were_given_fit_their_gpu(self):
         for gpu in range(GPUS):
-            envs = [c.env for c in self.node.containers.values() if c.holding.gpu == gpu]
+            containers = self.node.containers.values()
+            envs = [c.env for c in containers if c.holding.gpu == gpu and not c.mig_uuid]
             threads = sum(int(env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 0)) for env in envs)
             memory = sum(int(env.get("GPU_DRA_MEMORY_BYTES", 0)) for env in envs)
             assert threads <= 100, f"overcommitted: {envs}"
@@ -249,6 +264,26 @@ class NodeHistory(RuleBasedStateMachine):
                 assert mode in resting, f"left behind: compute mode {mode}"
 
 
-def _pick(pods, number):
-    """Counts from the newest."""
-    return pods[-1 - number % len(pods)]
+class CarvingHistory(NodeHistory):
+    gpus_type = CarvableGpus
+    offered = (*CARVED.values(), *CARVED.values(), KINDS["plain"], KINDS["mps"], KINDS["time-half"])
+
+    @invariant()
+    def instances_in_use_and_the_operators_stay(self):
+        gpus = self.node.gpus
+        assert gpus.has_the_operators_instance()
+        for container in self.node.containers.values():
+            is_carved = bool(container.holding.kind.slices)
+            assert gpus.in_mig_mode[gpus.uuids[container.holding.gpu]] == is_carved
+            assert bool(container.mig_uuid) == is_carved
+            assert gpus.mig_uuid(container.holding) == container.mig_uuid
+
+    def teardown(self):
+        super().teardown()
+        if self.mig_mode_is_known:
+            assert not self.node.gpus.in_mig_mode["GPU-1"], "left behind: MIG mode"
+
+
+def _pick(items, number):
+    """Counts from the last."""
+    return items[-1 - number % len(items)]

@@ -27,10 +27,15 @@ from kubelet_plugin.node.view import NodeView
 from kubelet_plugin.planning.facts import Rules
 from tests.rig.faults.kinds import Holding
 from tests.rig.faults.model import faults
-from tests.rig.faults.model.fakes import DaemonPods, FakeApi, FakeGpus, FakeTmpfs, Supervisor
-from tests.rig.gpu.kernel import write_kernel_files
+from tests.rig.faults.model.fakes import DaemonPods, FakeApi, FakeTmpfs, Supervisor
+from tests.rig.faults.model.gpus import GPUS, FakeGpus
+from tests.rig.gpu.kernel import write_file, write_kernel_files
 
-NAME, GPUS = "node-0", 2
+NAME = "node-0"
+_MIG_MINORS = "".join(
+    f"gpu{gpu}/gi{instance}/{part}access {100 * gpu + 10 * instance + len(part)}\n"
+    for gpu, instance, part in itertools.product(range(GPUS), range(8), ("", "ci0/"))
+)
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,14 @@ class Container:
     supervisor: Supervisor | None
     sees: list  # the file systems at its pipe folder and /dev/shm
     env: dict
+    mig_uuid: str | None
 
 
 class ModelNode:
     """Use as a context manager. The calls return their error, or None."""
 
-    def __init__(self, store_type=RecordStore):
-        self._store_type = store_type
+    def __init__(self, store_type=RecordStore, gpus_type=FakeGpus):
+        self._store_type, self._gpus_type = store_type, gpus_type
         self._now, self._boots, self._uids = 0.0, 0, itertools.count()
         self._stack = ExitStack()
         self.containers = {}  # by claim UID
@@ -57,7 +63,8 @@ class ModelNode:
         parent = "/dev/shm" if Path("/dev/shm").is_dir() else None
         self.root = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
         write_kernel_files(self.root, "", [])
-        self.api, self.tmpfs, self.gpus = FakeApi(), FakeTmpfs(), FakeGpus(GPUS, self.root)
+        write_file(self.root / "proc/driver/nvidia-caps/mig-minors", _MIG_MINORS)
+        self.api, self.tmpfs, self.gpus = FakeApi(), FakeTmpfs(), self._gpus_type(self.root)
         self.folders = MpsFolders(self.root / "plugin", self.tmpfs)
         self.specs = CdiFiles(self.root / "cdi")
         self.daemon_pods = DaemonPods(self.api, self.folders, self.tmpfs, self._has_clients)
@@ -104,6 +111,8 @@ class ModelNode:
         self._now += seconds
         with faults.suspended():
             self.daemon_pods.tick()
+        if seconds >= 1:
+            self.gpus.poll()
 
     # The plugin
 
@@ -149,6 +158,7 @@ class ModelNode:
             builder=SpecBuilder(nodes, self.specs, self.folders, None),
             daemons=daemons.Daemons(self.api, self.folders, pod),
         )
+        self.gpus.poll()
         self.janitor = janitor.Janitor(self.preparer, self.api.deployed)
         self.janitor.driver_changed()
 
@@ -166,6 +176,7 @@ class ModelNode:
             pipe and self.daemon_pods.of(pipe.parent.name),
             [self.tmpfs.mounts.get(path) for path in sources.values()],
             dict(entry.split("=", 1) for entry in device["containerEdits"].get("env", ())),
+            self.gpus.mig_uuid(holding),
         )
 
     def reboot(self, keep_specs=False):
@@ -183,7 +194,7 @@ class ModelNode:
         return self.root / f"plugin/claims/{ref.uid}.json"
 
     def leftovers(self):
-        """All but the GPUs' compute modes, and the damaged files that were kept aside."""
+        """All but the GPUs' modes, and the damaged files that were kept aside."""
         patterns = ("cdi/*", "plugin/claims/*", "plugin/daemons/*")
         files = [path.name for pattern in patterns for path in self.root.glob(pattern)]
         return [
@@ -191,6 +202,7 @@ class ModelNode:
             *(f"{plural}/{name}" for plural, each in self.api.objects.items() for name in each),
             *(f"mount {path}" for path in self.tmpfs.mounts),
             *(f"time slice of {uuid}" for uuid, level in self.gpus.time_slices.items() if level),
+            *self.gpus.leftovers(),
         ]
 
     def _has_clients(self, supervisor):
