@@ -3,12 +3,11 @@
 A server that runs as root makes the rest by itself, but one that runs as another UID cannot.
 """
 
-import logging
 import os
 import stat
 from collections.abc import Mapping
 
-_log = logging.getLogger(__name__)
+from dra_driver.supervisor import log
 
 
 def make_missing_nodes(numbers_by_path: Mapping[str, int]) -> None:
@@ -20,6 +19,6 @@ def make_missing_nodes(numbers_by_path: Mapping[str, int]) -> None:
                 os.mknod(path, stat.S_IFCHR, numbers)
                 os.chmod(path, 0o666)
             elif os.stat(path).st_rdev != numbers:
-                _log.warning("%s is not the device that the kernel names, so may be stale", path)
+                log.warning(f"{path} is not the device that the kernel names, so may be stale")
         except OSError as error:
-            _log.warning("Cannot make %s, which MPS servers need: %s", path, error)
+            log.warning(f"Cannot make {path}, which MPS servers need: {error}")

@@ -1,22 +1,20 @@
 """Keeps one control daemon serving, within its limits, until we are told to stop."""
 
-import logging
 import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from dra_driver.driver_root import DriverRoot, inspect_driver_root
 from dra_driver.problems import Problem, ProblemError
-from dra_driver.supervisor import linux
+from dra_driver.supervisor import linux, log
 from dra_driver.supervisor.daemon import failures
 from dra_driver.supervisor.daemon.control import ControlError
 from dra_driver.supervisor.daemon.limits import apply_limits, find_difference
-from dra_driver.supervisor.daemon.process import Daemon, DaemonPlan, start_daemon
+from dra_driver.supervisor.daemon.process import Daemon, DaemonPlan, launch
+from dra_driver.supervisor.daemon.programs import Programs
 from dra_driver.supervisor.signals import Signals
 from dra_driver.supervisor.status import StatusWriter
-
-_log = logging.getLogger(__name__)
 
 # After the failed start that follows the last of these, the kubelet's back-off takes over.
 _PAUSES_SECONDS = (0.2, 0.5, 1.0, 2.0)
@@ -27,19 +25,19 @@ _LIMIT_CHECK_SECONDS = 60.0
 _TERMINATION_LOG = Path("/dev/termination-log")
 
 
-def supervise(root: DriverRoot, plan: DaemonPlan, status_directory: Path) -> int:
+def supervise(find: Callable[[], Programs], plan: DaemonPlan, status_directory: Path) -> int:
     """Returns the exit status of the process."""
     signals = Signals()
     try:
         status = StatusWriter(status_directory)
         if not status.try_to_own():
-            _log.info("Waiting for the previous supervisor of this folder to exit")
+            log.info("Waiting for the previous supervisor of this folder to exit")
             while not status.try_to_own():
                 signals.sleep(0.2, until=lambda: signals.stopping)
                 if signals.stopping:
                     return 0
         _set_up_process(plan)
-        _Supervisor(root, plan, status, signals).run()
+        _Supervisor(find, plan, status, signals).run()
     except OSError as error:
         return _give_up(failures.cannot_set_up(error))
     except ProblemError as error:
@@ -49,9 +47,9 @@ def supervise(root: DriverRoot, plan: DaemonPlan, status_directory: Path) -> int
 
 class _Supervisor:
     def __init__(
-        self, root: DriverRoot, plan: DaemonPlan, status: StatusWriter, signals: Signals
+        self, find: Callable[[], Programs], plan: DaemonPlan, status: StatusWriter, signals: Signals
     ) -> None:
-        self._root = root
+        self._find = find
         self._plan = plan
         self._status = status
         self._signals = signals
@@ -61,7 +59,7 @@ class _Supervisor:
             started = time.monotonic()
             try:
                 self._status.mark_ready(multi_user=daemon.plan.multi_user)
-                _log.info("The MPS control daemon is ready", extra={"pid": daemon.pid})
+                log.info("The MPS control daemon is ready", pid=daemon.pid)
                 problem = self._watch(daemon)
                 self._status.mark_not_ready()
                 if problem:
@@ -79,7 +77,7 @@ class _Supervisor:
         while not self._signals.stopping:
             try:
                 # Looked up each time, since the driver may have been replaced.
-                return start_daemon(inspect_driver_root(self._root), self._plan)
+                return launch(self._find(), self._plan)
             except OSError as error:
                 problem = failures.cannot_set_up(error)
             except ProblemError as error:
@@ -106,6 +104,8 @@ class _Supervisor:
             misses = 0 if daemon.answers(_ANSWER_SECONDS) else misses + 1
             if misses > _MISSES_ALLOWED and not daemon.has_exited():
                 return failures.not_answering("stopped answering on its socket")
+            if not misses and (problem := daemon.servers.check()):
+                return problem
             due = daemon.output.defaults_changed.is_set() or time.monotonic() > check_limits_at
             if due and not misses:
                 _restore_limits(daemon)
@@ -117,14 +117,14 @@ class _Supervisor:
         The wait has no bound of its own: the kubelet ends it with the pod's grace period.
         """
         if _has_clients(daemon):
-            _log.info("Stopping once the last MPS client has exited")
+            log.info("Stopping once the last MPS client has exited")
             while not daemon.has_exited() and _has_clients(daemon):
                 self._signals.sleep(_TICK_SECONDS, until=daemon.has_exited)
         daemon.quit()
-        _log.info("The MPS control daemon has stopped")
+        log.info("The MPS control daemon has stopped")
 
     def _report(self, problem: Problem) -> None:
-        _log.error("%s", problem)
+        log.error(str(problem))
         self._status.record_problem(problem)
 
     def _pause(self, seconds: float) -> None:
@@ -142,11 +142,11 @@ def _restore_limits(daemon: Daemon) -> None:
             apply_limits(limits, control)
             for server in control.servers():
                 control.send(*limits.commands_for_server(server))
-            _log.warning("A client changed the MPS limits; they are restored")
+            log.warning("A client changed the MPS limits; they are restored")
     except (ControlError, ProblemError) as error:
         if wrong:
             changed.set()
-        _log.warning("Cannot check the limits of the MPS control daemon now: %s", error)
+        log.warning(f"Cannot check the limits of the MPS control daemon now: {error}")
 
 
 def _has_clients(daemon: Daemon) -> bool:
@@ -168,15 +168,15 @@ def _set_up_process(plan: DaemonPlan) -> None:
         # Clearing the folder leaves a moment in which a root tenant could plant a link again.
         linux.disarm_links_in(plan.pipe_directory)
     except OSError as error:
-        _log.warning("Links in the pipe folder are removed at each start, not disabled: %s", error)
+        log.warning(f"Links in the pipe folder are removed at each start, not disabled: {error}")
     for folder in {*plan.pipe_directory.parents, *plan.private_directory.parents}:
         if not folder.stat().st_mode & stat.S_IXOTH:
-            _log.warning("%s is closed to other users, whose MPS servers will fail", folder)
+            log.warning(f"{folder} is closed to other users, whose MPS servers will fail")
 
 
 def _give_up(problem: Problem) -> int:
-    _log.error("Giving up. %s", problem)
+    log.error(f"Giving up. {problem}")
     # The kubelet makes this file; outside a pod we must leave nothing in /dev.
-    with suppress(OSError), _TERMINATION_LOG.open("r+") as log:
-        log.truncate(log.write(f"{problem}\n"))
+    with suppress(OSError), _TERMINATION_LOG.open("r+") as file:
+        file.truncate(file.write(f"{problem}\n"))
     return 1

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+from functools import partial
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -21,12 +22,12 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    from pathlib import Path, PurePosixPath
+    from pathlib import Path
 
-    from dra_driver.driver_root import DriverRoot
-    from dra_driver.logs import configure_logging
+    from dra_driver.supervisor import log
     from dra_driver.supervisor.daemon.limits import Limits
     from dra_driver.supervisor.daemon.process import DaemonPlan
+    from dra_driver.supervisor.daemon.programs import search_and_link
     from dra_driver.supervisor.device_nodes import make_missing_nodes
     from dra_driver.supervisor.loop import supervise
     from dra_driver.supervisor.marks import PRIVATE_FOLDER
@@ -44,20 +45,29 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         limits=Limits(options.thread_percentage, tuple(memory_mib.get(i) for i in indices)),
         multi_user=options.multi_user,
     )
-    root = DriverRoot(PurePosixPath(options.host_driver_root), Path(options.driver_root).absolute())
-    configure_logging(verbosity=4)
+    root = Path(options.driver_root).absolute()
+    find = partial(search_and_link, options.host_driver_root, root, plan.private_directory)
+    log.turn_on()
     os.umask(0o022)  # servers run as any UID
     make_missing_nodes(dict(options.device_node))
-    return supervise(root, plan, status_directory)
+    return supervise(find, plan, status_directory)
 
 
 def _make_parser() -> argparse.ArgumentParser:
+    # To find the terminal's width, argparse would load shutil and three compression libraries.
+    formatter = partial(argparse.HelpFormatter, width=100)
     parser = argparse.ArgumentParser(
-        prog="gpu-dra-mps-daemon", description="Runs NVIDIA's MPS control daemon for a claim."
+        prog="gpu-dra-mps-daemon",
+        description="Runs NVIDIA's MPS control daemon for a claim.",
+        formatter_class=formatter,
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("run", help="start the daemon, and keep it within its limits")
-    probe = commands.add_parser("probe", help="exit 0 if the daemon is ready and answers")
+    run = commands.add_parser(
+        "run", help="start the daemon, and keep it within its limits", formatter_class=formatter
+    )
+    probe = commands.add_parser(
+        "probe", help="exit 0 if the daemon is ready and answers", formatter_class=formatter
+    )
     for command in (run, probe):
         option = command.add_argument
         option("--pipe-directory", required=True, metavar="DIR", help="shared with the clients")

@@ -9,5 +9,6 @@ class MpsReason(Reason):
     PIPE_FOLDER_BUSY = "MpsPipeFolderBusy"
     DAEMON_EXITED = "MpsDaemonExited"
     DAEMON_NOT_ANSWERING = "MpsDaemonNotAnswering"
+    SERVER_FAULTED = "MpsServerFaulted"
     LIMIT_NOT_APPLIED = "MpsLimitNotApplied"
     SUPERVISOR_FAILED = "MpsSupervisorFailed"

@@ -6,16 +6,14 @@ dies. `status.json` holds what must outlive it.
 
 import fcntl
 import json
-import logging
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from dra_driver.problems import Problem
+from dra_driver.supervisor import log
 from dra_driver.supervisor.marks import READY, RUNNING, is_held
 from dra_driver.supervisor.reasons import MpsReason
-
-_log = logging.getLogger(__name__)
 
 _RECORD = "status.json"
 _KILLED = Problem(
@@ -108,4 +106,4 @@ class StatusWriter:
             draft.replace(self._directory / _RECORD)
         except OSError as error:
             # A full disk must not take the daemon from its clients, and the marks need no space.
-            _log.warning("Cannot write the daemon's status: %s", error)
+            log.warning(f"Cannot write the daemon's status: {error}")

@@ -78,6 +78,11 @@ class Control:
         """INITIALIZING, ACTIVE or FAULT; some other text once the server has gone."""
         return " ".join(self.send(f"get_server_status {server}"))
 
+    def server_state(self, server: int) -> tuple[str, list[int]]:
+        """Its status and its clients, from one session."""
+        lines = self.send(f"get_server_status {server}", f"get_client_list {server}")
+        return "".join(lines[:1]), _process_ids(lines[1:])
+
     def clients(self, server: int) -> list[int]:
         return _process_ids(self.send(f"get_client_list {server}"))
 

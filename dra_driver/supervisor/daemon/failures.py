@@ -5,18 +5,21 @@ import os
 import signal
 from collections.abc import Sequence
 
-from dra_driver.driver_root import DriverFile
 from dra_driver.problems import Problem
 from dra_driver.supervisor.reasons import MpsReason
 
 _SEE_LOG = "see the log of the mps-control-daemon pod, and run `gpu-dra doctor` on the node"
+_FIND_THE_CLIENT = (
+    "find the faulting process in the node's kernel log (Xid), and stop clients with SIGTERM, "
+    "between kernels"
+)
 _LOADER_STATUS = 127
 
 
-def cannot_execute(program: DriverFile, error: OSError) -> Problem:
+def cannot_execute(host_path: str, local_path: str, error: OSError) -> Problem:
     remedy = "reinstall the NVIDIA driver on the node"
     cause = error.strerror or str(error)
-    if error.errno == errno.ENOENT and program.local_path.exists():
+    if error.errno == errno.ENOENT and os.path.exists(local_path):
         cause = "the dynamic loader that it names is not in this container"
         remedy = "use an image with glibc, or a driver that was built for glibc's usual loader path"
     elif error.errno == errno.ENOEXEC:
@@ -24,16 +27,16 @@ def cannot_execute(program: DriverFile, error: OSError) -> Problem:
     elif error.errno == errno.EACCES:
         cause = "it is not executable, or its file system is mounted noexec"
         remedy = "make it executable, and mount the driver root without noexec"
-    return Problem(MpsReason.PROGRAM_CANNOT_RUN, f"{program.host_path} cannot run: {cause}", remedy)
+    return Problem(MpsReason.PROGRAM_CANNOT_RUN, f"{host_path} cannot run: {cause}", remedy)
 
 
-def exited(program: DriverFile, status: int, last_lines: Sequence[str]) -> Problem:
+def exited(host_path: str, status: int, last_lines: Sequence[str]) -> Problem:
     """`status` is negative for a signal, as in `subprocess`."""
     said = f": {last_lines[-1].rstrip('.')}" if last_lines else ""
     if status == _LOADER_STATUS or "version `GLIBC" in said:
         return Problem(
             MpsReason.PROGRAM_CANNOT_RUN,
-            f"{program.host_path} cannot load a library that it needs{said}",
+            f"{host_path} cannot load a library that it needs{said}",
             "reinstall the NVIDIA driver, or build the image on a base with a newer glibc",
         )
     if any("already running" in line for line in last_lines):
@@ -49,6 +52,20 @@ def exited(program: DriverFile, status: int, last_lines: Sequence[str]) -> Probl
 
 def not_answering(how: str) -> Problem:
     return Problem(MpsReason.DAEMON_NOT_ANSWERING, f"the MPS control daemon {how}", _SEE_LOG)
+
+
+def server_faulted() -> Problem:
+    message = "an MPS server stopped serving after one client's fatal GPU fault"
+    return Problem(MpsReason.SERVER_FAULTED, message, _FIND_THE_CLIENT)
+
+
+def server_died() -> Problem:
+    message = "an MPS server died while it had clients"
+    return Problem(MpsReason.SERVER_FAULTED, message, _FIND_THE_CLIENT)
+
+
+def search_failed(how: str) -> Problem:
+    return Problem(MpsReason.SUPERVISOR_FAILED, f"the search of the driver root {how}", _SEE_LOG)
 
 
 def pipe_folder_busy() -> Problem:

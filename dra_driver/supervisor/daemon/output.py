@@ -1,27 +1,29 @@
 """Reads what the daemon and its servers print."""
 
-import logging
 import re
 import threading
 from collections import deque
 from collections.abc import Collection
-from typing import IO
 
-_log = logging.getLogger(__name__)
+from dra_driver.supervisor import log
+
+TYPE_CHECKING = False  # spares the import of `typing`
+if TYPE_CHECKING:
+    from typing import IO
 
 # Tenants can write to the daemon's log pipe, so no line is trusted to be short or printable.
 _LONGEST_LINE = 1000
 _PREFIX = re.compile(r"^\[[^\]]* (\w+) +(\d+)\] ")
 _CHATTER = re.compile(
     r"Accepting connection|NEW UI|UI closed|User did not send valid credentials|Cmd:get_"
-    r"|No default pinned memory limit|[\d.]+[MG]?$"
+    r"|No default pinned memory limit|[\d.]+[MG]?$|(INITIALIZING|ACTIVE)$"
 )
 
 
 class Output:
     """Relays the lines to our log, but for those that every probe and query causes."""
 
-    def __init__(self, stream: IO[bytes], own_commands: Collection[str]) -> None:
+    def __init__(self, stream: "IO[bytes]", own_commands: Collection[str]) -> None:
         self.defaults_changed = threading.Event()  # by a command that is not one of ours
         self._own_commands = own_commands
         self._recent: deque[str] = deque(maxlen=5)
@@ -33,7 +35,7 @@ class Output:
         self._thread.join(timeout_seconds)
         return list(self._recent.copy())
 
-    def _read(self, stream: IO[bytes]) -> None:
+    def _read(self, stream: "IO[bytes]") -> None:
         with stream:
             while raw := stream.readline(_LONGEST_LINE):
                 self._take(re.sub(r"[^ -~]", " ", raw.decode("ascii", "replace")).strip())
@@ -47,4 +49,4 @@ class Output:
             self._recent.append(text)
         elif "set_default_" in text and text.removeprefix("Cmd:") not in self._own_commands:
             self.defaults_changed.set()
-        _log.info(text, extra={"source": f"{prefix[1]} {prefix[2]}" if prefix else "Control"})
+        log.info(text, source=f"{prefix[1]} {prefix[2]}" if prefix else "Control")

@@ -1,8 +1,6 @@
 """One control daemon, from its start until it and all its servers are gone."""
 
-import logging
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -11,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dra_driver.driver_root import DriverFiles, link_privately
 from dra_driver.problems import Problem, ProblemError
+from dra_driver.supervisor import log
 from dra_driver.supervisor.daemon import failures
 from dra_driver.supervisor.daemon.control import (
     CONTROL_PROGRAM,
@@ -26,14 +24,20 @@ from dra_driver.supervisor.daemon.greeting import greeter_of
 from dra_driver.supervisor.daemon.limits import Limits, apply_limits
 from dra_driver.supervisor.daemon.output import Output
 from dra_driver.supervisor.daemon.pipe_folder import clear_pipe_folder
+from dra_driver.supervisor.daemon.programs import REQUIRED_FILES, Programs, link_programs
+from dra_driver.supervisor.daemon.servers import ServerWatch
 from dra_driver.supervisor.linux import die_with_parent
 
-_log = logging.getLogger(__name__)
+TYPE_CHECKING = False  # spares the import of `typing`
+if TYPE_CHECKING:
+    from dra_driver.driver_root import DriverFiles
 
-REQUIRED_FILES = (CONTROL_PROGRAM, "nvidia-cuda-mps-server", "libcuda.so.1")
+__all__ = ["REQUIRED_FILES", "Daemon", "DaemonPlan", "launch", "start_daemon"]
+
 _START_SECONDS = 20.0
 _QUIT_SECONDS = 10.0
 _SERVER_EXIT_SECONDS = 2.0
+_SERVER_QUESTION_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 
 
@@ -50,34 +54,29 @@ class _UnknownOptionError(ProblemError):
     """Given an option that it does not know, the program acts as a client, and finds no daemon."""
 
 
-def start_daemon(files: DriverFiles, plan: DaemonPlan) -> "Daemon":
+def start_daemon(files: "DriverFiles", plan: DaemonPlan) -> "Daemon":
+    return launch(link_programs(files, plan.private_directory), plan)
+
+
+def launch(programs: Programs, plan: DaemonPlan) -> "Daemon":
     """A daemon whose limits have read back. Its `plan` says whether multi-user mode is in force."""
-    for name in REQUIRED_FILES:
-        files.require(name)
     clear_pipe_folder(plan.pipe_directory)
-    environment = _make_environment(files, plan)
     try:
-        return Daemon(files, plan, environment)
+        return Daemon(programs, plan)
     except _UnknownOptionError:
         if not plan.multi_user:
             raise
-    _log.info("This NVIDIA driver's MPS has no multi-user mode; starting without it")
-    return Daemon(files, replace(plan, multi_user=False), environment)
+    log.info("This NVIDIA driver's MPS has no multi-user mode; starting without it")
+    return Daemon(programs, replace(plan, multi_user=False))
 
 
-def _make_environment(files: DriverFiles, plan: DaemonPlan) -> dict[str, str]:
-    shutil.rmtree(plan.private_directory, ignore_errors=True)
-    logs = plan.private_directory / "log"
-    logs.mkdir(parents=True)
-    plan.private_directory.chmod(0o755)
-    logs.chmod(0o1777)
+def _make_environment(programs: Programs, plan: DaemonPlan) -> dict[str, str]:
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("CUDA_")}
     return {
         **inherited,
-        **link_privately(files, plan.private_directory),
+        **programs.environment,
         "CUDA_VISIBLE_DEVICES": ",".join(plan.devices),
         "CUDA_MPS_PIPE_DIRECTORY": str(plan.pipe_directory),
-        "CUDA_MPS_LOG_DIRECTORY": str(logs),
     }
 
 
@@ -88,10 +87,11 @@ class Daemon:
     one of the host's processes, which the supervisor can see.
     """
 
-    def __init__(self, files: DriverFiles, plan: DaemonPlan, environment: dict[str, str]) -> None:
+    def __init__(self, programs: Programs, plan: DaemonPlan) -> None:
+        environment = _make_environment(programs, plan)
         self.plan = plan
         self.control = Control(environment, plan.pipe_directory)
-        self._program = files.require(CONTROL_PROGRAM)
+        self._host_path = programs.host_path
         try:
             self._process = subprocess.Popen(
                 [CONTROL_PROGRAM, "-f", *(["-M"] if plan.multi_user else [])],
@@ -103,10 +103,13 @@ class Daemon:
                 preexec_fn=die_with_parent,
             )
         except OSError as error:
-            raise ProblemError.of(failures.cannot_execute(self._program, error)) from error
+            problem = failures.cannot_execute(programs.host_path, programs.local_path, error)
+            raise ProblemError.of(problem) from error
         assert self._process.stdout
         self.pid = self._process.pid
         self.output = Output(self._process.stdout, plan.limits.commands())
+        impatient = Control(environment, plan.pipe_directory, _SERVER_QUESTION_SECONDS)
+        self.servers = ServerWatch(self.pid, impatient)
         try:
             self._bring_up()
         except BaseException:
@@ -149,11 +152,11 @@ class Daemon:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_QUIT_SECONDS)
             if not _wait_for(self._reap_servers, _QUIT_SECONDS):
-                _log.warning("An MPS process is stuck in the kernel; the GPU may need a reset")
+                log.warning("An MPS process is stuck in the kernel; the GPU may need a reset")
 
     def explain_exit(self) -> Problem:
         self.kill()
-        return failures.exited(self._program, self._process.returncode, self.output.finish(0))
+        return failures.exited(self._host_path, self._process.returncode, self.output.finish(0))
 
     def _bring_up(self) -> None:
         try:
@@ -186,7 +189,7 @@ class Daemon:
             # `shutdown_server` has no effect on a server that is still starting.
             with suppress(ProcessLookupError):
                 if server != self.pid and os.getpgid(server) == self.pid:
-                    _log.warning("Ending MPS server %d, which started before the limits", server)
+                    log.warning(f"Ending MPS server {server}, which started before the limits")
                     os.kill(server, signal.SIGKILL)
         if early and not _wait_for(lambda: early.isdisjoint(self.control.servers()), _QUIT_SECONDS):
             raise ControlError("keeps a server that started before the limits were set")

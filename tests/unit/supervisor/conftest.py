@@ -96,6 +96,11 @@ class Node:
         command = [sys.executable, "-c", CLIENT, self.file("libcuda.so.1")]
         return self.spawn(command, stdout=subprocess.DEVNULL)
 
+    def start_server(self):
+        self.control.send(f"start_server -uid {os.getuid()}")
+        (server,) = self.wait_until(self.control.servers)
+        return server
+
     def probe(self, *options):
         command = [*MAIN, "probe", *self._folders(), *options]
         return subprocess.run(command, capture_output=True, text=True)

@@ -2,7 +2,7 @@
 
 import io
 import json
-import logging
+import re
 import subprocess
 import sys
 
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dra_driver.supervisor import log
 from dra_driver.supervisor.daemon.limits import reads_back_as
 from dra_driver.supervisor.daemon.output import Output
 from dra_driver.supervisor.status import DaemonStatus, read_status
@@ -68,14 +69,30 @@ def test_whatever_is_written_to_the_log_pipe_is_kept_short_and_printable(junk, c
     assert all(line.isascii() and line.isprintable() and len(line) <= 1000 for line in lines)
 
 
-def test_probes_do_not_fill_the_log(caplog):
-    caplog.set_level(logging.INFO)
+def test_probes_do_not_fill_the_log(capfd, monkeypatch):
+    monkeypatch.setattr(log, "_is_on", True)
     lines = ["Accepting connection...", "NEW UI", "Cmd:get_server_list", "50.0", "Server 7 exited"]
     text = "".join(f"[2026-01-01 00:00:00.000 Control     8] {line}\n" for line in lines)
 
     Output(io.BytesIO(text.encode()), own_commands=()).finish(60)
 
-    assert caplog.messages == ["Server 7 exited"]
+    (line,) = map(json.loads, capfd.readouterr().err.splitlines())
+    assert (line["message"], line["source"]) == ("Server 7 exited", "Control 8")
+
+
+def test_the_log_has_the_format_of_the_other_services():
+    code = """
+import logging, dra_driver.logs, dra_driver.supervisor.log as log
+log.warning("not yet")
+log.turn_on()
+log.info("100%", pid=7)
+dra_driver.logs.configure_logging(4)
+logging.info("100%", extra={"pid": 7})
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+    ours, theirs = re.sub(r"\d", "0", printed).splitlines()
+    assert ours == theirs
 
 
 def test_the_probe_leaves_the_slow_modules_unloaded():

@@ -19,16 +19,10 @@ def limits_of(node):
     return node.control.thread_percentage(), node.control.memory_limit_mib(0)
 
 
-def start_server(node):
-    node.control.send(f"start_server -uid {os.getuid()}")
-    (server,) = node.wait_until(node.control.servers)
-    return server
-
-
 def test_a_killed_daemon_is_back_with_its_limits_and_its_server_is_gone(node):
     node.use_server_that_never_finishes_starting()
     supervisor = node.serve(*LIMITS)
-    server = start_server(node)
+    server = node.start_server()
 
     os.kill(node.daemon_pid(), signal.SIGKILL)
 
@@ -182,7 +176,7 @@ def test_the_daemon_answers_until_its_last_client_has_exited(node):
         echo "$commands" | {node.real_control}""",
     )
     supervisor = node.serve(*LIMITS)
-    server = start_server(node)
+    server = node.start_server()
 
     supervisor.terminate()
 
@@ -200,7 +194,7 @@ def test_the_daemon_answers_until_its_last_client_has_exited(node):
 def test_a_server_that_is_still_starting_counts_as_having_a_client(node):
     node.use_server_that_never_finishes_starting()
     supervisor = node.serve()
-    server = start_server(node)
+    server = node.start_server()
 
     supervisor.terminate()
 

@@ -216,3 +216,23 @@ def test_a_foreign_daemon_on_the_folder_is_neither_overlapped_nor_signalled(node
     assert node.wait_until(lambda: node.status().problem).reason == "MpsPipeFolderBusy"
     assert node.daemon_pid() == foreign.pid
     assert not node.status().ready
+
+
+def test_a_serving_supervisor_has_not_loaded_what_only_the_search_needs(node, monkeypatch):
+    """These are the difference between its 15 MiB and 17."""
+    hooks, listing = node.folder / "hooks", node.folder / "modules"
+    hooks.mkdir()
+    (hooks / "sitecustomize.py").write_text(
+        "import atexit, sys\n"
+        "before = set(sys.modules)\n"
+        f"atexit.register(lambda: print(*set(sys.modules) - before, file=open('{listing}', 'w')))"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(hooks))
+    supervisor = node.serve()
+
+    supervisor.terminate()
+
+    assert supervisor.wait() == 0
+    loaded = set(listing.read_text().split())
+    assert "dra_driver.supervisor.loop" in loaded
+    assert not loaded & {"dra_driver.driver_root", "logging", "shutil", "typing", "datetime"}
