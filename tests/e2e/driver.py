@@ -3,11 +3,10 @@
 import pytest
 
 from dra_driver import names
-from tests.rig.cluster.waiting import wait_for
 from tests.rig.cluster.workloads import is_ready
 from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.vm.driver_image import REPOSITORY
-from tests.rig.vm.node import NAME, PATIENCE_SECONDS
+from tests.rig.vm.node import NAME
 
 NAMESPACE = RELEASE = "gpu-dra-driver"
 # One image under two names, to upgrade between.
@@ -21,10 +20,6 @@ EXCLUSIVE_PROCESS = 3
 def on_nodes(*layouts):
     """Run a test once for each of these driver-root fixtures."""
     return pytest.mark.parametrize("driver", layouts, indirect=True)
-
-
-def eventually(condition, what):
-    return wait_for(condition, what, PATIENCE_SECONDS, interval_seconds=0.5)
 
 
 class Driver:
@@ -47,8 +42,12 @@ class Driver:
 
     def wait_until_serving(self):
         for kind, name in (("daemonset", "kubelet-plugin"), ("deployment", "controller")):
-            eventually(lambda kind=kind, name=name: self._rolled_out(kind, name), f"the {name}")
-        eventually(lambda: self.offered_uuids() == set(self.node.gpus.uuids), "all GPUs on offer")
+            self.node.wait_for(
+                lambda kind=kind, name=name: self._rolled_out(kind, name), f"the {name}"
+            )
+        self.node.wait_for(
+            lambda: self.offered_uuids() == set(self.node.gpus.uuids), "all GPUs on offer"
+        )
 
     def _rolled_out(self, kind, name):
         owner = self.api.get(f"{kind}s", f"{RELEASE}-{name}", NAMESPACE)
@@ -128,4 +127,4 @@ class Driver:
         text = "".join(part.stdout + part.stderr for part in parts)
         for pod in self.api.list("pods", NAMESPACE):
             text += f"\n{pod['metadata']['name']}:\n{self.log(pod, '--tail=40')}"
-        return text
+        return f"{text}\nThe node's console:\n{self.node.machine.console()[-4000:]}"

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import yaml
 
-from tests.e2e.driver import eventually
 from tests.rig.cluster import manifests
 from tests.rig.cluster.workloads import is_ready
 from tests.rig.fetch.cache import CHECKOUT
@@ -80,14 +79,14 @@ class Tenant:
         for manifest in objects:
             self.driver.api.create(manifest, self.namespace)
         pod = Pod(self, objects[-1]["metadata"]["name"])
-        eventually(lambda: is_ready(pod.read()), f"the pod {pod.name} to be Ready")
+        self.driver.node.wait_for(lambda: is_ready(pod.read()), f"the pod {pod.name} to be Ready")
         return pod
 
     def delete_pods(self):
         """The kubelet lets a pod go only when its claims are unprepared."""
         api = self.driver.api
         api.delete("pods", namespace=self.namespace, gracePeriodSeconds=1)
-        eventually(lambda: not api.list("pods", self.namespace), "the pods to go")
+        self.driver.node.wait_for(lambda: not api.list("pods", self.namespace), "the pods to go")
 
 
 class Pod:
@@ -128,7 +127,8 @@ class Pod:
         assert "Starting new server" not in driver.log(daemon)
         self.run(container_name, "cuda-client", "init")
         # With no GPU this is as far as the real server gets, once it has loaded the real libcuda.
-        eventually(lambda: "no CUDA-capable device is detected" in driver.log(daemon), "the server")
+        last_words = "no CUDA-capable device is detected"
+        driver.node.wait_for(lambda: last_words in driver.log(daemon), "the server")
 
     def mps_limits(self, container_name):
         """The thread percentage and the memory limit, as the daemon tells them to a container."""

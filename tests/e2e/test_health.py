@@ -1,6 +1,6 @@
 """A GPU's health, through the kubelet's DRA health service."""
 
-from tests.e2e.driver import eventually, on_nodes
+from tests.e2e.driver import on_nodes
 from tests.e2e.tenant import container, whole_gpu_pod
 
 pytestmark = on_nodes("gke-ubuntu")
@@ -17,17 +17,25 @@ def test_a_lost_gpu_shows_in_its_pods_status_until_it_is_sound_again(driver, ten
         for name in ("victim", "neighbour")
     )
     uuid = victim.gpu_uuids()["gpu"]
-    eventually(lambda: health_of(victim) == health_of(neighbour) == ["Healthy"], "healthy GPUs")
+    driver.node.wait_for(
+        lambda: health_of(victim) == health_of(neighbour) == ["Healthy"], "healthy GPUs"
+    )
 
     with driver.node.gpus.changing() as gpus:
         gpus.lose(uuid)
     try:
-        eventually(lambda: health_of(victim) == ["Unhealthy"], "the fault in the pod's status")
-        eventually(lambda: uuid not in driver.offered_uuids(), "the GPU to leave the slice")
+        driver.node.wait_for(
+            lambda: health_of(victim) == ["Unhealthy"], "the fault in the pod's status"
+        )
+        driver.node.wait_for(
+            lambda: uuid not in driver.offered_uuids(), "the GPU to leave the slice"
+        )
         assert health_of(neighbour) == ["Healthy"]
     finally:
         with driver.node.gpus.changing() as gpus:
             gpus.reset(uuid, force=True)
 
-    eventually(lambda: health_of(victim) == ["Healthy"], "the recovery in the pod's status")
+    driver.node.wait_for(
+        lambda: health_of(victim) == ["Healthy"], "the recovery in the pod's status"
+    )
     driver.wait_until_serving()

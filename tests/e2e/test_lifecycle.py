@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.driver import EXCLUSIVE_PROCESS, TAGS, eventually, on_nodes
+from tests.e2e.driver import EXCLUSIVE_PROCESS, TAGS, on_nodes
 from tests.e2e.tenant import EXAMPLE_LIMITS, container, mps_example, new_tenant, whole_gpu_pod
 from tests.rig.cluster.workloads import is_ready
 from tests.rig.vm.node import NAME
@@ -47,7 +47,7 @@ def test_pods_come_back_by_themselves_after_a_reboot(driver, pod, tenant):
         statuses = [*pod.containers().values(), *whole.containers().values()]
         return all(each["restartCount"] and "running" in each["state"] for each in statuses)
 
-    eventually(are_back, "the pods to run again")
+    driver.node.wait_for(are_back, "the pods to run again")
     driver.wait_until_serving()
     assert pod.mps_limits("first") == pod.mps_limits("second") == EXAMPLE_LIMITS
     assert driver.node.gpus.read().compute_mode(pod.gpu_uuids()["gpu"]) == EXCLUSIVE_PROCESS
@@ -62,7 +62,7 @@ def test_a_kubelet_restart_disturbs_no_client(driver, pod, tenant):
     driver.node.restart_kubelet()
 
     # A kubelet that starts deletes its node's slices.
-    eventually(lambda: slice_uids(driver) - old_slices, "new slices")
+    driver.node.wait_for(lambda: slice_uids(driver) - old_slices, "new slices")
     driver.wait_until_serving()
     assert_a_new_claim_works(tenant)
     assert pod.mps_limits("first") == EXAMPLE_LIMITS
@@ -82,18 +82,20 @@ def test_an_upgrade_disturbs_no_client(driver, pod, tenant):
 
 
 def test_a_drain_finishes_and_the_daemon_outlasts_its_clients(driver, pod):
-    eventually(lambda: is_ready(driver.daemon_pod()), "the daemon's pod to be Ready")
+    driver.node.wait_for(lambda: is_ready(driver.daemon_pod()), "the daemon's pod to be Ready")
     daemon = driver.daemon_process()
 
     with ThreadPoolExecutor(1) as pool:
         arguments = ("drain", NAME, "--ignore-daemonsets", "--force")
         drain = pool.submit(driver.control_plane.kubectl, *arguments)
-        eventually(
+        driver.node.wait_for(
             lambda: "deletionTimestamp" in pod.read()["metadata"] or drain.done(), "eviction"
         )
         assert pod.mps_limits("first") == EXAMPLE_LIMITS
         tell_to_leave(pod, "first")
-        eventually(lambda: pod.run("first", "true", check=False).returncode, "a client to leave")
+        driver.node.wait_for(
+            lambda: pod.run("first", "true", check=False).returncode, "a client to leave"
+        )
         assert pod.mps_limits("second") == EXAMPLE_LIMITS
         assert driver.daemon_process() == daemon
         assert "deletionTimestamp" not in driver.daemon_pod()["metadata"]

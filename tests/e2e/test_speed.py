@@ -4,11 +4,10 @@ import re
 import time
 from statistics import median
 
-from tests.e2e.driver import NAMESPACE, TAGS, eventually, on_nodes
+from tests.e2e.driver import NAMESPACE, TAGS, on_nodes
 from tests.e2e.tenant import mps_example
-from tests.rig.cluster.waiting import wait_for
 from tests.rig.vm.driver_image import REPOSITORY
-from tests.rig.vm.node import NAME, PATIENCE_SECONDS
+from tests.rig.vm.node import NAME
 
 pytestmark = on_nodes("gke-ubuntu")
 ROUNDS = 3
@@ -67,11 +66,13 @@ def time_bare_deployment(driver, name):
 
     started = time.monotonic()
     driver.api.create(deployment, NAMESPACE)
-    wait_for(mark.exists, "a bare Deployment to start", PATIENCE_SECONDS, 0.02)
+    driver.node.wait_for(mark.exists, "a bare Deployment to start", interval_seconds=0.02)
     seconds = time.monotonic() - started
 
     driver.api.delete("deployments", name, NAMESPACE)
-    eventually(lambda: not driver.api.list("pods", NAMESPACE, labels="bare"), "its pod to go")
+    driver.node.wait_for(
+        lambda: not driver.api.list("pods", NAMESPACE, labels="bare"), "its pod to go"
+    )
     return seconds
 
 

@@ -46,7 +46,8 @@ class Machine:
     def power_on(self):
         """Returns once containerd is up."""
         options = (
-            f"-accel tcg,thread=multi -machine q35 -cpu {PROCESSOR} -smp 2 -m 4G",
+            # With two processors, QEMU 7.2 can run stale code while the kernel patches itself.
+            f"-accel tcg -machine q35 -cpu {PROCESSOR} -smp 1 -m 4G",
             "-nodefaults -display none -serial stdio -no-reboot",
             "-drive file=root.img,format=raw,if=virtio,readonly=on",
             "-drive file=var.img,format=raw,if=virtio,cache=unsafe",
@@ -80,8 +81,15 @@ class Machine:
         self.run("ctr --namespace k8s.io images import /run/rig/images.tar", timeout_seconds=3600)
         archive.unlink()
 
-    def _answers(self):
+    def check(self):
+        """Raise if QEMU has ended, as it does when the kernel panics."""
         self._servers.check()
+
+    def console(self):
+        return self._servers.log("qemu")
+
+    def _answers(self):
+        self.check()
         try:
             return self.run("echo up", timeout_seconds=10)
         except OSError:

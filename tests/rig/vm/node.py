@@ -27,6 +27,15 @@ class VirtualNode:
     machine: Machine
     gpus: NodeGpus
 
+    def wait_for(self, condition, what, interval_seconds=0.5):
+        """Return the first true value of `condition()`. Fails at once if the machine has ended."""
+
+        def holds():
+            self.machine.check()
+            return condition()
+
+        return wait_for(holds, what, PATIENCE_SECONDS, interval_seconds)
+
     def wait_until_ready(self):
         """Wait until the kubelet has reported Ready from the boot that is running."""
         boot_id = self.machine.run("cat /proc/sys/kernel/random/boot_id").strip()
@@ -36,7 +45,7 @@ class VirtualNode:
             conditions = {each["type"]: each["status"] for each in status.get("conditions", ())}
             return conditions.get("Ready") == "True" and status["nodeInfo"]["bootID"] == boot_id
 
-        wait_for(is_ready, "the node to be Ready", PATIENCE_SECONDS, 1)
+        self.wait_for(is_ready, "the node to be Ready")
 
     def restart_kubelet(self):
         """Returns once the old kubelet has ended. The node starts a new one by itself."""
