@@ -119,7 +119,7 @@ class Cleanup:
         patience = _DAEMON_STOP_SECONDS if self._daemons_are_stopping else 0
         try:
             with keep_plugin_out(paths):
-                survey = NodeSurvey(paths, in_use, GpuRestorer(driver).restore, patience)
+                survey = NodeSurvey(paths, in_use, GpuRestorer(driver), patience)
                 self.handle("Node", survey.leftovers())
         except StillInstalled as reason:
             print(f"Node: skipped, as {reason}")

@@ -1,8 +1,10 @@
 """What a removed driver leaves in the cluster."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
+from dra_driver.kube import errors
 from dra_driver.kube.client import Json, KubeClient
 from dra_driver.kube.resource_api import GROUP, ResourceApi
 from dra_driver.kube.resources import DEPLOYMENTS, DISRUPTION_BUDGETS, LEASES, PODS, Resource
@@ -39,6 +41,10 @@ _OTHER_CHART_RESOURCES = (
     Resource(_RBAC, "rolebindings"),
     Resource(_RBAC, "roles"),
     Resource("v1", "configmaps"),
+)
+_PROMETHEUS_RESOURCES = (
+    Resource("monitoring.coreos.com/v1", "podmonitors"),
+    Resource("monitoring.coreos.com/v1", "prometheusrules"),
 )
 
 
@@ -86,6 +92,9 @@ class ClusterSurvey:
         classes = Resource(f"{GROUP}/{self._api.version()}", "deviceclasses")
         for resource in (classes, *_OTHER_CHART_RESOURCES):
             found += self._labelled(resource)
+        for resource in _PROMETHEUS_RESOURCES:
+            with suppress(errors.NotServed):  # the cluster has no Prometheus Operator
+                found += self._labelled(resource)
         for resource in _NEEDED_BY_DAEMONS:
             found += self._labelled(resource, kept_because=needed)
         return found

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from dra_driver.models.prepared import GpuSetting, PreparedClaim
+from dra_driver.models.prepared import PreparedClaim
 from dra_driver.names import DRIVER_NAME
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.mps_folders import MpsFolders
 from dra_driver.node_state.records import NewerFormat, decode_record
 from dra_driver.node_state.usage import marker_path
 from dra_driver.problems import ProblemError
+from dra_driver.removal.gpus import GpuRestorer
 from dra_driver.removal.leftover import Leftover, StillInstalled
 from dra_driver.removal.reasons import RemovalReason
 from dra_driver.supervisor.status import read_status
@@ -86,10 +87,10 @@ class NodeSurvey:
         self,
         paths: NodePaths,
         in_use: Set[str],
-        restore: Callable[[GpuSetting], None],
+        gpus: GpuRestorer,
         patience_seconds: float,
     ) -> None:
-        self._paths, self._restore, self._patience_seconds = paths, restore, patience_seconds
+        self._paths, self._gpus, self._patience_seconds = paths, gpus, patience_seconds
         self._specs = CdiFiles(paths.cdi_root)
         self._folders = MpsFolders(paths.plugin_folder)
         self._claims_folder = paths.plugin_folder / "claims"
@@ -110,7 +111,9 @@ class NodeSurvey:
         self._kept = (self._uids & in_use) | self._too_new
         kept_records = [self._records[uid] for uid in self._kept & self._records.keys()]
         self._needed_daemons = {daemon.id for it in kept_records for daemon in it.daemons}
-        self._needed_gpus = {s.uuid for it in kept_records for s in self._settings(it)}
+        # A reboot has undone all that the others did to a GPU.
+        self._current = {uid for uid, it in self._records.items() if it.boot_id == self._boot_id}
+        self._in_force = [it for it in kept_records if it.ref.uid in self._current]
         # Such a claim may be relying on any daemon, and on any GPU's settings.
         self._blind = bool(self._kept - self._records.keys())
 
@@ -129,12 +132,12 @@ class NodeSurvey:
         record = self._records.get(uid)
         daemons = [it.id for it in record.daemons] if record else []
         daemons = [it for it in daemons if it not in self._needed_daemons]
-        settings = [it for it in self._settings(record) if it.uuid not in self._needed_gpus]
+        changes = dict(self._gpu_changes(record)) if record and uid in self._current else {}
         files = sorted(self._claims_folder.glob(f"{uid}.json*"))
         parts = [
             *(["CDI spec"] if self._specs.path(uid).exists() else []),
             *(["MPS folder and mounts"] if self._folders.ids().intersection(daemons) else []),
-            *(f"compute mode and time slice of {it.uuid}" for it in settings),
+            *changes,
             *(["record" if record else "unreadable record"] if files else []),
         ]
 
@@ -142,8 +145,8 @@ class NodeSurvey:
             self._specs.remove(uid)
             for daemon_id in daemons:
                 self._remove_daemon(daemon_id)
-            for setting in settings:
-                self._restore(setting)
+            for undo in changes.values():
+                undo()
             # Last, so that a failure above can be tried again.
             for path in files:
                 path.unlink(missing_ok=True)
@@ -153,13 +156,24 @@ class NodeSurvey:
         elif uid in self._kept:
             kept_because = "it is in use"
         else:
-            kept_because = self._why_keep_effects(daemons) if daemons or settings else ""
+            kept_because = self._why_keep_effects(daemons) if daemons or changes else ""
         name = f"claim {record.ref if record else uid}: {', '.join(parts)}"
         return Leftover(name, remove, kept_because)
 
-    def _settings(self, record: PreparedClaim | None) -> list[GpuSetting]:
-        """A reboot resets them."""
-        return list(record.settings) if record and record.boot_id == self._boot_id else []
+    def _gpu_changes(self, record: PreparedClaim) -> Iterator[tuple[str, Callable[[], None]]]:
+        """Those that no kept claim relies on, each with its undo, in the order of undoing."""
+        gpus, kept = self._gpus, self._in_force
+        for setting in record.settings:
+            if all(it.uuid != setting.uuid for other in kept for it in other.settings):
+                name = f"compute mode and time slice of {setting.uuid}"
+                yield name, partial(gpus.restore, setting)
+        for uuid, slot in record.instances:
+            if all((uuid, slot) not in other.instances for other in kept):
+                name = f"MIG instance at memory slice {slot.start} of {uuid}"
+                yield name, partial(gpus.destroy_instance, uuid, slot)
+        for mode in record.mig_modes:
+            if mode.enabled != mode.previous and all(mode.uuid not in it.held_gpus for it in kept):
+                yield f"MIG mode of {mode.uuid}", partial(gpus.restore_mig_mode, mode)
 
     def _why_keep_effects(self, daemon_ids: list[str]) -> str:
         if self._blind:

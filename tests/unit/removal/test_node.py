@@ -7,21 +7,31 @@ import pytest
 from typer.testing import CliRunner
 
 from dra_driver.cli.main import app
-from dra_driver.models.claims import ClaimRef
-from dra_driver.models.prepared import Daemon, GpuSetting, Phase, PreparedClaim
+from dra_driver.models.claims import AllocatedDevice, ClaimRef
+from dra_driver.models.partitions import Slot
+from dra_driver.models.prepared import (
+    Daemon,
+    GpuSetting,
+    MigMode,
+    Phase,
+    PreparedClaim,
+    PreparedDevice,
+)
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.records import encode_record
 from dra_driver.node_state.usage import marker_path
 from dra_driver.removal import node as removal
 from dra_driver.supervisor.marks import RUNNING
-from tests.rig.gpu import NvmlCode, SimulatedGpus, a100
+from tests.rig.gpu import NvmlCode, SimulatedGpus, a100, h100
 from tests.rig.roots import install_driver
+
+H100 = 2
 
 
 class Node:
     def __init__(self, folder):
         self.root, self.plugin = folder / "root", folder / "p/gpu.nvidia.com"
-        self.gpus = SimulatedGpus.create(folder / "gpus", [a100(), a100()])
+        self.gpus = SimulatedGpus.create(folder / "gpus", [a100(), a100(), h100()])
         install_driver("gke-cos", self.root, mps=False)
         self.gpus.write_kernel_files(self.root)
         self.specs = CdiFiles(self.root / "run/cdi")
@@ -39,15 +49,30 @@ class Node:
         daemon = daemon or f"{uid}-12345"
         self.gpus.set_compute_mode(gpu, 3)
         (self.gpus.folder / f"gpu{gpu}/time-slice").write_text("2")
-        record = PreparedClaim(
-            ref=ClaimRef(uid=uid, namespace="team", name=uid),
-            boot_id=self.gpus.boot_id,
-            phase=Phase.PREPARED,
-            daemons=[Daemon(id=daemon)],
-            settings=[GpuSetting(uuid=self.gpus.uuids[gpu], compute_mode=3, time_slice=2)],
-        )
-        (self.plugin / f"claims/{uid}.json").write_bytes(encode_record(record))
         (self.plugin / f"daemons/{daemon}/status").mkdir(parents=True, exist_ok=True)
+        setting = GpuSetting(uuid=self.gpus.uuids[gpu], compute_mode=3, time_slice=2)
+        self._record(uid, daemons=[Daemon(id=daemon)], settings=[setting])
+
+    def carve(self, uid, start):
+        """On the H100, which was not in MIG mode. Returns the MIG device's UUID."""
+        if not self.gpus.mig_enabled(H100):
+            self.gpus.set_mig(H100, [])
+        (mig_uuid,), gpu_uuid = self.gpus.add_mig(H100, f"1g.10gb@{start}"), self.gpus.uuids[H100]
+        device = PreparedDevice(
+            allocation=AllocatedDevice(request="gpu", pool="node", device=f"at-{start}"),
+            uuid=mig_uuid,
+            gpu_uuid=gpu_uuid,
+            cdi_name=uid,
+            slot=Slot(profile_id=19, start=start, size=1),
+        )
+        mode = MigMode(uuid=gpu_uuid, enabled=True, previous=False)
+        self._record(uid, devices=[device], mig_modes=[mode])
+        return mig_uuid
+
+    def _record(self, uid, **fields):
+        ref = ClaimRef(uid=uid, namespace="team", name=uid)
+        record = PreparedClaim(ref=ref, boot_id=self.gpus.boot_id, phase=Phase.PREPARED, **fields)
+        (self.plugin / f"claims/{uid}.json").write_bytes(encode_record(record))
         self.specs.write(uid, {})
 
     def cleanup(self, *flags):
@@ -169,6 +194,53 @@ def test_a_gpu_that_refuses_keeps_its_record_for_the_next_try(node):
 
     assert node.cleanup("--yes").exit_code == 0
     assert node.gpus.compute_mode(0) == 0
+
+
+def test_carved_instances_go_and_then_mig_mode(node):
+    node.carve("two", 0)
+    node.carve("three", 1)
+    assert "MIG instance at memory slice 1" in node.cleanup().output
+    assert len(node.gpus.gpu_instances(H100)) == 2
+
+    assert node.cleanup("--yes").exit_code == 0
+
+    assert (node.gpus.gpu_instances(H100), node.gpus.mig_enabled(H100)) == ([], False)
+
+
+def test_the_operators_instance_and_one_in_use_stay(node):
+    node.carve("two", 0)
+    node.carve("three", 1)
+    node.start_process(7, "three")
+    node.gpus.add_mig(H100, "1g.10gb@2")
+
+    assert node.cleanup("--yes").exit_code == 1
+    assert node.gpus.gpu_instances(H100) == ["1g.10gb@1", "1g.10gb@2"]
+
+    (node.root / "proc/7/mountinfo").unlink()
+
+    assert node.cleanup("--yes").exit_code == 0
+    assert node.gpus.gpu_instances(H100) == ["1g.10gb@2"]
+
+
+def test_an_instance_that_a_process_holds_keeps_its_record_for_the_next_try(node):
+    node.gpus.add_process(node.carve("two", 0), 4242)
+    result = node.cleanup("--yes")
+    assert result.exit_code == 1
+    assert "a process is using it" in result.output
+
+    node.gpus.remove_process(4242)
+
+    assert node.cleanup("--yes").exit_code == 0
+    assert node.gpus.gpu_instances(H100) == []
+
+
+def test_what_stands_in_a_carved_instances_place_after_a_reboot_is_left_alone(node):
+    node.carve("two", 0)
+    node.gpus.reboot(boot_script=True)
+
+    assert node.cleanup("--yes").exit_code == 0
+
+    assert node.gpus.gpu_instances(H100) == ["1g.10gb@0"]
 
 
 def test_the_files_and_socket_of_nvidias_plugin_are_left_alone(node):
