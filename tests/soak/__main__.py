@@ -10,6 +10,8 @@ from tests.soak import usage
 from tests.soak.cycles import SoakFailure
 from tests.soak.run import Soak
 
+_GATES = {"DRAConsumableCapacity": True, "DRAPartitionableDevices": True}
+
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
@@ -19,12 +21,12 @@ def main():
     if options.cycles < 200:
         parser.error("--cycles must be 200 or more, to fill every round")
     try:
-        cluster = Cluster("1.34")
+        cluster = Cluster("1.34", feature_gates=_GATES)
     except PermissionError as error:
         sys.exit(str(error))
     with cluster:
-        cluster.install()
-        with Bench(cluster) as bench:
+        cluster.install({"featureGates": {"DynamicMIG": True}})
+        with Bench(cluster, carvable=True) as bench:
             soak, start = Soak(bench, options.seed), time.monotonic()
             try:
                 for _ in soak.run(options.cycles):

@@ -3,15 +3,20 @@
 import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 
-from tests.rig.faults.kinds import KINDS, free_holding
+from tests.rig.faults.bench import MIG_GPU
+from tests.rig.faults.kinds import CARVED, KINDS, free_holding
 
 # How often each kind is drawn. A shared kind then brings as many claims as its GPU takes.
 MIX = {
-    "plain": 880,
+    "plain": 860,
     "time-sliced": 40,
+    "carved": 30,
     "time-half": 25,
-    "mps": 10,
+    "mps": 8,
+    "carved-mps": 3,
+    "mps-roomy": 3,
     "mps-third": 4,
     "mps-half": 4,
 }
@@ -36,7 +41,7 @@ class Cycles:
 
     def __init__(self, bench):
         self._bench = bench
-        self._lock = threading.Lock()
+        self._lock, self._mig_gpu = threading.Lock(), threading.Lock()
         self.kinds, self.errors = Counter(), Counter()
         self.started = self.abandoned = 0
         self.stopping = threading.Event()
@@ -44,16 +49,18 @@ class Cycles:
     def run(self, gpu, random, until):
         while not self.stopping.is_set():
             (kind,) = random.choices(list(MIX), list(MIX.values()))
-            if not (held := self.hold(KINDS[kind], gpu, until)):
-                return
-            random.shuffle(held)
-            while held:
-                self.check(held)
-                claim, _ = held.pop()
-                self.end(claim, abandon=random.random() < _NEVER_UNPREPARED)
+            with self._mig_gpu if kind in CARVED else nullcontext():
+                if not (held := self.hold(kind, gpu, until)):
+                    return
+                random.shuffle(held)
+                while held:
+                    self.check(held)
+                    claim, _ = held.pop()
+                    self.end(claim, abandon=random.random() < _NEVER_UNPREPARED)
 
-    def hold(self, kind, gpu, until):
-        """Fills the GPU, and returns each claim with its Holding."""
+    def hold(self, name, gpu, until):
+        """Fills the GPU, or carves the one for that. Returns each claim with its Holding."""
+        kind, gpu = (CARVED[name], MIG_GPU) if name in CARVED else (KINDS[name], gpu)
         held = []
         while holding := free_holding(kind, gpu, [other for _, other in held]):
             with self._lock:

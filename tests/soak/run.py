@@ -13,20 +13,21 @@ from dra_driver.names import DAEMON_LABEL
 from tests.rig.cluster.cluster import DRIVER_NAMESPACE
 from tests.rig.cluster.node import PLUGIN_FOLDER
 from tests.rig.cluster.waiting import wait_for
-from tests.rig.faults.kinds import KINDS
+from tests.rig.faults.bench import MIG_GPU
 from tests.soak import mishaps, usage
 from tests.soak.cycles import Cycles, SoakFailure
 
 ROUNDS, ROUNDS_WITH_KILLS = 20, 4
 _CYCLES_PER_FAULT = 25
-_HELD_THROUGH_UPHEAVALS = ("mps", "mps-half", "time-sliced", "plain")
+_HELD_THROUGH_UPHEAVALS = ("mps", "mps-half", "time-sliced", "plain", "carved-mps")
 _OWN_FILES = {"claims", "daemons", "dra.sock", "health.json", "plugin.lock"}
 
 
 class Soak:
     def __init__(self, bench, seed):
         self._bench, self._random = bench, Random(seed)
-        self._gpus = range(len(bench.node.gpus.uuids))
+        self._gpus = range(MIG_GPU)
+        self._offered = bench.node.wait_for_devices().keys()
         self._controllers = bench.cluster.controllers()
         self.cycles, self.faults = Cycles(bench), Counter()
         self.samples = {"plugin": [], "controller": []}
@@ -49,10 +50,9 @@ class Soak:
                 raise SoakFailure(f"the {service} leaks: {', '.join(grown)}")
 
     def _hold_through(self, upheaval, until):
-        kinds = self._random.sample(_HELD_THROUGH_UPHEAVALS, len(self._gpus))
         held = []
-        for gpu, kind in enumerate(kinds):
-            held += self.cycles.hold(KINDS[kind], gpu, until)
+        for gpu, kind in enumerate(_HELD_THROUGH_UPHEAVALS):
+            held += self.cycles.hold(kind, gpu, until)
         self._strike(upheaval)
         for claim, _ in held:
             self.cycles.prepare(claim)
@@ -93,7 +93,8 @@ class Soak:
             for resource in ("replicasets", "pods")
             for each in api.list(resource, DRIVER_NAMESPACE, labels=DAEMON_LABEL)
         ]
-        return [*node.leftovers(), *files, *objects]
+        changed = [f"a change in the offer of {it}" for it in node.devices().keys() ^ self._offered]
+        return [*self._bench.leftovers(), *files, *objects, *changed]
 
     def _check_the_plugin_runs(self):
         if (code := self._bench.process.exit_code()) is not None:

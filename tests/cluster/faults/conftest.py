@@ -10,7 +10,7 @@ def shared_bench(shared_clusters):
     cluster = shared_clusters("1.34")
     if cluster.installed != ({}, ()):
         cluster.install()
-    with Bench(cluster) as bench:
+    with Bench(cluster, carvable=True) as bench:
         yield bench
 
 
@@ -24,5 +24,5 @@ def bench(shared_bench):
     if bench.process.exit_code() is not None:
         bench.start()
     bench.release_all()
-    bench.node.wait_until_clean()
+    bench.wait_until_clean()
     assert "Traceback" not in log

@@ -2,14 +2,18 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rig.faults.bench import thread_limit
-from tests.rig.faults.kinds import KINDS, Holding
+from tests.rig.cluster.waiting import wait_for
+from tests.rig.faults.bench import MIG_GPU, thread_limit
+from tests.rig.faults.kinds import CARVED, KINDS, Holding
 
 ALL_POINTS = bool(os.environ.get("ALL_KILL_POINTS"))
 pytestmark = pytest.mark.timeout(1800 if ALL_POINTS else 300)
+HOLDINGS = [Holding(KINDS[kind]) for kind in ("plain", "time-sliced", "mps", "mps-half")]
+HOLDINGS.append(Holding(CARVED["carved-mps"], MIG_GPU))
 
 
 def kill_points(bench, holding, verb, sample_size):
@@ -46,9 +50,9 @@ def assert_in_force(bench, claim, holding):
         assert thread_limit(bench.node.mps_daemons()[0]) == 50
 
 
-@pytest.mark.parametrize("kind", ["plain", "time-sliced", "mps", "mps-half"])
-def test_a_prepare_that_was_killed_can_be_finished_or_given_up(bench, kind):
-    holding, kills = Holding(KINDS[kind]), []
+@pytest.mark.parametrize("holding", HOLDINGS, ids=lambda holding: holding.kind.name)
+def test_a_prepare_that_was_killed_can_be_finished_or_given_up(bench, holding):
+    kills = []
     for number, point in enumerate(kill_points(bench, holding, "prepare", 2)):
         for is_retried in (True, False) if ALL_POINTS else (number == 0,):
             claim = bench.allocate(holding)
@@ -59,13 +63,13 @@ def test_a_prepare_that_was_killed_can_be_finished_or_given_up(bench, kind):
                 assert_in_force(bench, claim, holding)
             bench.release(claim)
 
-            bench.node.wait_until_clean()
+            bench.wait_until_clean()
     assert any(kills)
 
 
-@pytest.mark.parametrize("kind", ["plain", "time-sliced", "mps", "mps-half"])
-def test_an_unprepare_that_was_killed_is_finished_by_its_retry(bench, kind):
-    holding, kills = Holding(KINDS[kind]), []
+@pytest.mark.parametrize("holding", HOLDINGS, ids=lambda holding: holding.kind.name)
+def test_an_unprepare_that_was_killed_is_finished_by_its_retry(bench, holding):
+    kills = []
     for point in kill_points(bench, holding, "unprepare", 1):
         claim = bench.allocate(holding)
         assert bench.prepare(claim) == ""
@@ -73,7 +77,7 @@ def test_an_unprepare_that_was_killed_is_finished_by_its_retry(bench, kind):
 
         bench.release(claim)
 
-        bench.node.wait_until_clean()
+        bench.wait_until_clean()
     assert any(kills)
 
 
@@ -112,4 +116,39 @@ def test_a_claim_that_arrives_as_the_last_one_is_killed_leaving_gets_its_shape(b
         assert not error or bench.prepare(arriving) == ""
         assert_in_force(bench, arriving, after)
         bench.release(arriving)
-        bench.node.wait_until_clean()
+        bench.wait_until_clean()
+
+
+@pytest.mark.parametrize(
+    ("verb", "nvml_call", "is_retried"),
+    [
+        ("prepare", "nvmlGpuInstanceCreateComputeInstance", True),
+        ("prepare", "nvmlGpuInstanceCreateComputeInstance", False),
+        ("unprepare", "nvmlGpuInstanceDestroy", False),
+    ],
+)
+def test_a_kill_between_a_gpu_instance_and_its_compute_instance(bench, verb, nvml_call, is_retried):
+    holding, gpus = Holding(CARVED["carved"], MIG_GPU), bench.node.gpus
+    claim, operators = bench.allocate(holding), gpus.mig_uuids(MIG_GPU)
+    if verb == "unprepare":
+        assert bench.prepare(claim) == ""
+
+    def is_half_made():
+        return "3g.20gb@4" in gpus.gpu_instances(MIG_GPU) and gpus.mig_uuids(MIG_GPU) == operators
+
+    gpus.hang(nvml_call)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(getattr(bench, verb), claim)
+        wait_for(is_half_made, "a GPU instance with no compute instance")
+        bench.kill()
+    gpus.clear_faults()
+    assert (call.result(), is_half_made()) == ("rpc error: UNAVAILABLE", True)
+    bench.start()
+
+    if is_retried:
+        assert bench.prepare(claim) == ""
+        assert_in_force(bench, claim, holding)
+    bench.release(claim)
+
+    bench.wait_until_clean()
+    assert gpus.mig_uuids(MIG_GPU) == operators

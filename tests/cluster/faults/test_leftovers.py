@@ -27,7 +27,7 @@ def test_a_claim_deleted_while_the_plugin_was_down_makes_way_for_the_next(bench)
     assert not bench.node.mps_daemons()
     assert bench.node.gpus.compute_mode(0) == 0
     bench.release(new)
-    bench.node.wait_until_clean()
+    bench.wait_until_clean()
 
 
 def test_a_force_deleted_pod_keeps_its_gpu_until_its_container_has_ended(bench):
@@ -100,7 +100,7 @@ def test_a_slow_daemon_holds_up_no_other_claim_and_an_unprepare_ends_its_prepare
 
         assert waiting.result().startswith("PrepareCancelled")
         assert not bench.record(slow).exists()
-    bench.node.wait_until_clean()
+    bench.wait_until_clean()
 
 
 def test_claims_that_cross_on_a_shared_gpu_always_find_a_daemon(bench):
@@ -155,7 +155,7 @@ def test_removing_a_daemon_follows_no_link_that_its_client_planted(bench):
 
     bench.delete_pod(pod)
 
-    bench.node.wait_until_clean()
+    bench.wait_until_clean()
     assert [(path.name, path.read_text()) for path in victim.iterdir()] == [("file", "precious")]
 
 

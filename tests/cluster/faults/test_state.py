@@ -5,9 +5,9 @@ import zlib
 
 from tests.rig.cluster.node import PLUGIN_FOLDER
 from tests.rig.cluster.waiting import wait_for
-from tests.rig.faults.bench import thread_limit
+from tests.rig.faults.bench import MIG_GPU, thread_limit
 from tests.rig.faults.disk import small_disk
-from tests.rig.faults.kinds import KINDS, Holding
+from tests.rig.faults.kinds import CARVED, KINDS, Holding
 
 
 def rewrite(path, version=1, **added):
@@ -103,19 +103,24 @@ def test_a_full_disk_fails_a_new_prepare_and_nothing_else(bench):
 
 def test_pods_come_back_by_themselves_after_a_reboot(bench):
     """kubernetes-sigs/dra-driver-nvidia-gpu#951, kubernetes/kubernetes#141433."""
-    kinds = ("mps", "time-sliced", "plain")
-    pods = bench.run_pods(*(bench.allocate(Holding(KINDS[k], n)) for n, k in enumerate(kinds)))
+    holdings = [Holding(KINDS[k], gpu) for gpu, k in enumerate(("mps", "time-sliced", "plain"))]
+    holdings += [Holding(CARVED[kind], MIG_GPU) for kind in ("carved", "carved-mps")]
+    claims = [bench.allocate(holding) for holding in holdings]
+    pods = bench.run_pods(*claims)
+    wiped = set(bench.node.gpus.mig_uuids(MIG_GPU))
     before = [bench.container(pod) for pod in pods]
 
     bench.reboot()
 
     wait_for(lambda: not {*before} & {*map(bench.container, pods)}, "new containers")
-    client = bench.container(pods[0])
-    assert thread_limit(client) == 50
-    assert client.exec(["tee", "/dev/shm/note"], input="shared").returncode == 0
-    (daemon,) = bench.node.mps_daemons()
-    assert daemon.exec(["cat", "/dev/shm/note"]).stdout == "shared"
-    assert (bench.node.gpus.compute_mode(0), bench.node.gpus.time_slice(1)) == (3, 3)
+    assert not any(map(bench.not_in_force, claims, holdings))
+    assert len(set(bench.node.gpus.mig_uuids(MIG_GPU)) - wiped) == 2
+    for pod in (pods[0], pods[-1]):
+        client = bench.container(pod)
+        assert thread_limit(client) == 50
+        assert client.exec(["tee", "/dev/shm/note"], input=pod).returncode == 0
+    notes = [daemon.exec(["cat", "/dev/shm/note"]).stdout for daemon in bench.node.mps_daemons()]
+    assert sorted(notes) == sorted([pods[0], pods[-1]])
 
 
 def test_a_strangers_folder_among_the_daemons_is_left_alone(bench):

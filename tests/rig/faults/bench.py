@@ -24,6 +24,7 @@ from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.gpu import a100
 from tests.rig.kubelet.plugins import DraClient
 
+MIG_GPU, OPERATORS_INSTANCE = 4, "1g.5gb@0"
 MPS_DAEMON = "nvidia-cuda-mps-control -f"
 _FUSE_FOLDER = "/run/fuse"
 _ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -37,10 +38,13 @@ class Bench:
     the launcher, behind the proxy, and out of reach of the kubelet's back-off.
     """
 
-    def __init__(self, cluster, gpus=4, name=None):
+    def __init__(self, cluster, gpus=MIG_GPU, name=None, carvable=False):
+        """If `carvable`, one more GPU is in MIG mode, and has an instance of the operator's."""
         self.cluster, self.api = cluster, cluster.api
         self.namespace = cluster.plane.create_namespace(f"faults-{next(_numbers)}")
-        self.node = cluster.add_node(gpus=[a100()] * gpus, name=name, wait=False)
+        self._env = {"FEATURE_GATES": "DynamicMIG=true"} if carvable else {}
+        specs = [a100()] * gpus + [a100(mig=[OPERATORS_INSTANCE])] * carvable
+        self.node = cluster.add_node(gpus=specs, name=name, wait=False)
         self.proxy = ApiProxy(cluster.plane)
         self.process = None
         self.tidies = True  # False leaves what the node made to the cluster, as a real loss does
@@ -73,7 +77,7 @@ class Bench:
             sandbox,
             argv=["python", "-m", "tests.rig.faults.launcher", _FUSE_FOLDER],
             cwd=str(CHECKOUT),
-            env=sandbox.env | {"KUBERNETES_SERVICE_PORT": str(self.proxy.port)},
+            env=sandbox.env | self._env | {"KUBERNETES_SERVICE_PORT": str(self.proxy.port)},
             mounts=sandbox.mounts | {at: (str(source), ["rbind"]) for at, source in mounts.items()},
         )
 
@@ -209,11 +213,27 @@ class Bench:
         kind, gpus = holding.kind, self.node.gpus
         if not self.spec(claim):
             return "it has no CDI spec"
+        if kind.slices:
+            starts = [int(each.partition("@")[2]) for each in gpus.gpu_instances(holding.gpu)]
+            is_whole = kind.slices.start in starts and len(gpus.mig_uuids(holding.gpu)) == len(
+                starts
+            )
+            return "" if is_whole else "its MIG device does not exist"
         if (mode := gpus.compute_mode(holding.gpu)) != (kind.compute_mode or 0):
             return f"its GPU has the compute mode {mode}"
         if (level := gpus.time_slice(holding.gpu)) != kind.time_slice:
             return f"its GPU has the time slice {level}"
         return ""
+
+    def leftovers(self):
+        gpus, found = self.node.gpus, self.node.leftovers()
+        for gpu in filter(gpus.mig_enabled, gpus.uuids):
+            if (instances := gpus.gpu_instances(gpu)) != [OPERATORS_INSTANCE]:
+                found.append(f"the MIG instances {instances}")
+        return found
+
+    def wait_until_clean(self):
+        wait_for(lambda: not self.leftovers(), lambda: f"these to go: {self.leftovers()}")
 
     # Pods
 

@@ -53,6 +53,7 @@ if __name__ == "__main__":
     fuse = Fuse(Path(sys.argv.pop()))
     fuse.watch(Tmpfs, "mount")
     fuse.watch(Tmpfs, "unmount")
-    fuse.watch(HardwareMonitor, "set_compute_mode")
+    for change in ("set_compute_mode", "set_mig_mode", "create_instance", "destroy_instance"):
+        fuse.watch(HardwareMonitor, change)
     sys.addaudithook(fuse.audit)
     main()

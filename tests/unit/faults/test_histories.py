@@ -25,6 +25,12 @@ TO_THE_FIRST_FAILURE = settings(SEARCH, phases=[Phase.generate])
 pytestmark = [pytest.mark.timeout(0)] if "HISTORIES" in os.environ else []
 
 
+@pytest.fixture(autouse=True)
+def _quiet(caplog):
+    """The warnings of hundreds of histories would bury the one that failed."""
+    caplog.set_level("ERROR")
+
+
 @pytest.mark.parametrize("history", [NodeHistory, CarvingHistory])
 def test_no_history_harms_a_workload_or_leaves_anything_behind(history):
     run_state_machine_as_test(history, settings=SEARCH)

@@ -200,14 +200,15 @@ class NodeHistory(RuleBasedStateMachine):
     @rule(pick=picks, damage=st.sampled_from(list(_DAMAGES)), fault=faults)
     def a_record_is_damaged(self, pick, damage, fault):
         pod = _pick(self.pods, pick)
-        if pod.holding.kind.slices and not self.node.specs.read(pod.ref.uid):
+        record = self.node.preparer.store.get(pod.ref.uid)
+        if record and record.instances and not self.node.specs.read(pod.ref.uid):
             return  # Nothing would be left to tell its instance from the operator's.
-        if (path := self.node.record_path(pod.ref)).exists():
+        if (path := self.node.record_path(pod.ref)).exists() and record:
             self.mig_mode_is_known = False
+            # That record may be all that knows the operator's mode.
+            for setting in record.settings:
+                self.resting_modes[self.node.gpus.uuids.index(setting.uuid)].add(DEFAULT)
             path.write_bytes(_DAMAGES[damage](path.read_bytes()))
-            if pod.holding.kind.compute_mode is not None:
-                # That record may have been all that knew the operator's mode.
-                self.resting_modes[pod.holding.gpu].add(DEFAULT)
             self.node.restart(fault)
             if not self.node.specs.read(pod.ref.uid):
                 # Nothing says which GPU it had, so the first sweep resets those that are idle.
