@@ -85,6 +85,30 @@ resourceQuota:
 uninstallHooks:
   enabled: true
 
+# What `helm test` does.
+tests:
+  # How long it waits for every node to offer its GPUs.
+  waitSeconds: 60
+  # Also run nvidia-smi in a pod, which needs a free device of this class.
+  gpuPod:
+    enabled: false
+    deviceClassName: gpu.nvidia.com
+
+# See docs/monitoring.md. Add the labels by which your Prometheus picks its objects.
+monitoring:
+  podMonitor:
+    enabled: false
+    labels: {}
+    # Empty: Prometheus's own.
+    interval: ""
+  alerts:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
 controller:
   replicas: 2
   # How long a node keeps its ResourceSlices once its plugin's pod is not Ready.

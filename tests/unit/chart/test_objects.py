@@ -165,8 +165,21 @@ def test_parts_can_be_switched_on_and_off_with_strings():
         }
     )
 
-    assert not {"ResourceQuota", "Job", "ServiceAccount"} & {it["kind"] for it in objects}
+    assert not {"ResourceQuota", "ServiceAccount"} & {it["kind"] for it in objects}
+    assert find(objects, "Job")["metadata"]["annotations"]["helm.sh/hook"] == "test"
     assert find(objects, "NetworkPolicy")["metadata"]["name"].endswith("kubelet-plugin")
     pod = pod_of(find(objects, "DaemonSet"))
     assert pod["serviceAccountName"] == "mine"
     assert "livenessProbe" not in pod["containers"][0]
+
+
+def test_a_tenth_of_the_nodes_is_updated_at_a_time(defaults):
+    strategy = find(defaults, "DaemonSet")["spec"]["updateStrategy"]
+
+    assert strategy == {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": "10%"}}
+
+
+def test_no_hook_runs_at_an_install_an_upgrade_or_a_rollback(defaults):
+    hooks = {it["metadata"].get("annotations", {}).get("helm.sh/hook") for it in defaults}
+
+    assert hooks == {None, "test", "pre-delete", "post-delete"}

@@ -16,6 +16,10 @@
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
   verbs: [get, list, watch]
+# `helm test` runs under this account.
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  verbs: [list]
 {{- end }}
 
 {{- define "gpu-dra.controller.namespaceRules" }}

@@ -1,0 +1,210 @@
+"""The PodMonitors, and the alert rules and the dashboard's queries through the real promtool."""
+
+import json
+import re
+from unittest.mock import Mock
+
+import pytest
+import yaml
+from prometheus_client import CollectorRegistry
+
+from controller.metrics import Metrics
+from dra_driver.models.gpu_node import GpuNodeStatus
+from kubelet_plugin.telemetry.calls import CallMetrics
+from kubelet_plugin.telemetry.node import NodeCollector
+from tests.rig.cluster.processes import CommandError, run
+from tests.rig.fetch.prometheus import promtool
+from tests.unit.chart.rendering import find, pod_of, render
+
+ON = {"enabled": True, "labels": {"release": "prometheus"}}
+PLUGIN = 'job="gpu-dra-kubelet-plugin", node="a"'
+LEADER = {"gpu_dra_controller_leader": "1x60"}
+# Series, one value a minute, and the alerts that fire after 20 minutes.
+STORIES = {
+    "all is well": (
+        {
+            f"up{{{PLUGIN}}}": "1x20",
+            'up{job="other"}': "0x20",
+            'gpu_dra_node_ready{node="a"}': "1x20",
+            'gpu_dra_devices{node="a", state="unhealthy"}': "0x20",
+            'gpu_dra_devices{node="a", state="free"}': "8x20",
+        },
+        {},
+    ),
+    "a new node installs its driver": ({'gpu_dra_node_ready{node="a"}': "_x8 0x12"}, {}),
+    "a rollout": ({f"up{{{PLUGIN}}}": "1x17 0x2"}, {}),
+    "a tenant's typo": (
+        {f'nvidia_dra_node_prepare_errors_total{{{PLUGIN}, error_type="InvalidConfig"}}': "0+1x20"},
+        {},
+    ),
+    "one failure that passed": (
+        {
+            f'nvidia_dra_node_prepare_errors_total{{{PLUGIN}, error_type="X"}}': "0x15 1x4",
+            'gpu_dra_mps_restarts_total{node="a", daemon="d"}': "0x9 1x4 2x5",
+        },
+        {},
+    ),
+    "a plugin is down": ({f"up{{{PLUGIN}}}": "0x20"}, {"GpuDraPluginDown": 'node="a"'}),
+    "two nodes have problems, and one still serves": (
+        {
+            'gpu_dra_node_ready{node="a"}': "0x20",
+            'gpu_dra_node_ready{node="b"}': "1x20",
+            'gpu_dra_node_problem{node="a", reason="X"}': "1x20",
+            'gpu_dra_node_problem{node="b", reason="Y"}': "1x20",
+        },
+        {"GpuDraNodeNotReady": 'node="a"', "GpuDraNodeProblem": 'node="b", reason="Y"'},
+    ),
+    "a GPU fails": (
+        {'gpu_dra_devices{node="a", state="unhealthy"}': "0x9 1x10"},
+        {"GpuDraDeviceUnhealthy": 'node="a"'},
+    ),
+    **{
+        f"the kubelet retries {it} every other minute": (
+            {
+                f'nvidia_dra_node_{it}_errors_total{{{PLUGIN}, error_type="X"}}': " ".join(
+                    str(minute // 2) for minute in range(21)
+                )
+            },
+            {f"GpuDra{it.title()}Failing": 'node="a", error_type="X"'},
+        )
+        for it in ("prepare", "unprepare")
+    },
+    "a daemon restarts three times": (
+        {'gpu_dra_mps_restarts_total{node="a", daemon="d"}': "0x9 1 2 3x8"},
+        {"GpuDraMpsRestarting": 'node="a", daemon="d"'},
+    ),
+    "no controller leads": (
+        {"gpu_dra_controller_leader": "1x9 0x10"},
+        {"GpuDraControllerHasNoLeader": ""},
+    ),
+    "no controller runs": (
+        {"gpu_dra_controller_leader": "1x9 stale"},
+        {"GpuDraControllerHasNoLeader": ""},
+    ),
+    "slices are refused": (
+        {'gpu_dra_controller_errors_total{reason="X"}': "0+3x20"},
+        {"GpuDraControllerFailing": 'reason="X"'},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def objects():
+    return render({"monitoring": {"podMonitor": ON, "alerts": ON, "dashboard": ON}})
+
+
+@pytest.fixture
+def rules(objects):
+    [group] = find(objects, "PrometheusRule")["spec"]["groups"]
+    return group["rules"]
+
+
+@pytest.fixture
+def queries(objects):
+    [text] = find(objects, "ConfigMap", "dashboard")["data"].values()
+    found = [it["expr"] for panel in json.loads(text)["panels"] for it in panel["targets"]]
+    return [it.replace("$__rate_interval", "5m") for it in found]
+
+
+def write_rules(folder, rules):
+    path = folder / "rules.yaml"
+    path.write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": rules}]}))
+    return path
+
+
+def exported():
+    """The labels of each series, from the services' own collectors."""
+    controller = Metrics(Mock(count_offered=int, count_faulty=int), bool, int)
+    controller.errors.labels("X").inc()
+    plugin = CollectorRegistry()
+    calls = CallMetrics(plugin)
+    for operation in ("prepare", "unprepare"):
+        calls.failed(operation, "X")
+    nothing = dict.fromkeys(("records", "pods", "processes", "daemon_status"), list)
+    plugin.register(NodeCollector(node_name="a", status=GpuNodeStatus, **nothing))
+    series = {"up": set()}
+    for family in (*controller.registry.collect(), *plugin.collect()):
+        series |= {sample.name: {*sample.labels} for sample in family.samples}
+        if not family.samples:
+            series[family.name + "_total" * (family.type == "counter")] = {*family._labelnames}
+    return series
+
+
+def test_promtool_accepts_the_rules_and_the_dashboards_queries(rules, queries, tmp_path):
+    recorded = [{"record": f"panel:{at}", "expr": it} for at, it in enumerate(queries)]
+
+    result = run(
+        [promtool(), "check", "rules", write_rules(tmp_path, rules + recorded)], name="promtool"
+    )
+
+    assert f"SUCCESS: {len(rules) + len(queries)} rules" in result.stdout
+
+
+def test_each_alert_fires_when_it_should_and_only_then(rules, tmp_path):
+    def case(name, series, firing):
+        kept = "alertname, node, reason, error_type, daemon"
+        samples = [
+            {"labels": f'{{alertname="{alert}", {labels}}}', "value": 1}
+            for alert, labels in firing.items()
+        ]
+        query = f'count by ({kept}) (ALERTS{{alertstate="firing"}})'
+        return {
+            "name": name,
+            "interval": "1m",
+            "input_series": [
+                {"series": key, "values": it} for key, it in (LEADER | series).items()
+            ],
+            "promql_expr_test": [{"expr": query, "eval_time": "20m", "exp_samples": samples}],
+        }
+
+    cases = [case(name, *story) for name, story in STORIES.items()]
+    file = tmp_path / "cases.yaml"
+    file.write_text(
+        yaml.safe_dump({"rule_files": [str(write_rules(tmp_path, rules))], "tests": cases})
+    )
+
+    result = run([promtool(), "test", "rules", file], name="promtool", check=False)
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {it for _, firing in STORIES.values() for it in firing} == {it["alert"] for it in rules}
+
+
+def test_every_metric_and_label_that_is_queried_is_exported(rules, queries):
+    series = exported()
+    for query in (*queries, *(rule["expr"] for rule in rules)):
+        names = re.findall(r"\b(?:up|(?:gpu|nvidia)_dra_\w+)\b", query)
+        grouped = ",".join(re.findall(r"\b(?:by|on) \((.*?)\)", query))
+        labels = {*re.findall(r"\w+", grouped), *re.findall(r'(\w+)[=!]~?=?"', query)}
+
+        assert names, query
+        assert labels - {"job", "node"} <= set().union(*(series[it] for it in names)), query
+
+
+def test_a_pod_monitor_finds_each_service_and_sets_the_labels_that_are_queried(objects):
+    for component, kind in (("controller", "Deployment"), ("kubelet-plugin", "DaemonSet")):
+        monitor, workload = find(objects, "PodMonitor", component), find(objects, kind)
+        [endpoint] = monitor["spec"]["podMetricsEndpoints"]
+        [port] = pod_of(workload)["containers"][0]["ports"]
+
+        assert monitor["spec"]["selector"] == workload["spec"]["selector"]
+        assert monitor["metadata"]["labels"]["release"] == "prometheus"
+        assert (endpoint["port"], port["containerPort"]) == (port["name"], 8080)
+        assert endpoint["relabelings"][0]["replacement"] == f"gpu-dra-{component}"
+    assert endpoint["relabelings"][1]["targetLabel"] == "node"
+
+
+def test_a_service_without_metrics_has_no_port_and_no_monitor():
+    plugin = {"metrics": {"enabled": "false"}, "networkPolicy": {"enabled": True}}
+
+    objects = render({"monitoring": {"podMonitor": ON}, "kubeletPlugin": plugin})
+
+    assert find(objects, "PodMonitor")["metadata"]["name"].endswith("controller")
+    assert "ports" not in pod_of(find(objects, "DaemonSet"))["containers"][0]
+    assert "ingress" not in find(objects, "NetworkPolicy")["spec"]
+
+
+def test_a_cluster_without_the_operator_is_told_so():
+    served = ("apps/v1/Deployment", "resource.k8s.io/v1/DeviceClass")
+
+    with pytest.raises(CommandError, match="install the Prometheus Operator first"):
+        render({"monitoring": {"alerts": ON}}, *(f"--api-versions={it}" for it in served))
