@@ -34,7 +34,9 @@ def write_kernel_files(node_root, boot_id, gpus):
     for suffix in ("ctl", "-uvm", "-uvm-tools", "-modeset", *minors):
         write_file(node_root / f"dev/nvidia{suffix}")
     for gpu in gpus:
-        _write_pci_device(node_root / "sys", int(gpu["pci-bus"]), gpu["numa-node"])
+        bus = int(gpu["pci-bus"])
+        root_bus = int(gpu.get("pcie-root", bus - 1))
+        _write_pci_device(node_root / "sys", bus, root_bus, gpu["numa-node"])
 
 
 def _mig_minors(minors):
@@ -47,8 +49,8 @@ def _mig_minors(minors):
     return "\n".join(lines) + "\n"
 
 
-def _write_pci_device(sysfs, bus, numa_node):
-    address, root = f"0000:{bus:02x}:00.0", f"0000:{bus - 1:02x}"
+def _write_pci_device(sysfs, bus, root_bus, numa_node):
+    address, root = f"0000:{bus:02x}:00.0", f"0000:{root_bus:02x}"
     device = f"devices/pci{root}/{root}:01.0/{address}"
     for name, text in {"vendor": "0x10de", "class": "0x030200", "numa_node": numa_node}.items():
         write_file(sysfs / device / name, f"{text}\n")

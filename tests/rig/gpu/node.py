@@ -282,6 +282,7 @@ def _create_gpu(folder, index, spec):
         "memory": spec.memory_mib and spec.memory_mib * MIB,
         "addressing-mode": spec.addressing_mode,
         "pci-bus": _pci_bus(index),
+        "pcie-root": spec.pcie_root,
         "numa-node": spec.numa_node,
         "max-mig-devices": 7 if spec.profiles else 0,
         "parent-memory-denied": int(spec.parent_memory_denied),

@@ -66,6 +66,7 @@ class GpuSpec:
     uuid: str | None = None  # random unless given
     minor: int | None = None  # the index unless given
     numa_node: int = 0
+    pcie_root: int | None = None  # its root complex's bus; one of its own unless given
     # GPUs that share a word are linked directly, or for the word "switch" through NVSwitches.
     nvlink: str = ""
 
