@@ -1,6 +1,9 @@
 """The CDI spec of a prepared claim."""
 
+import json
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from dra_driver.driver_root import DriverFiles
@@ -22,6 +25,7 @@ CLAIM_VARIABLE = "GPU_DRA_CLAIM"
 # And how its MIG instance is then told from a foreign one.
 CARVED_VARIABLE = "GPU_DRA_CARVED"
 _SHARED = ("rw", "nosuid", "nodev", "bind")
+_END = "]}}"  # of the mounts, of containerEdits and of the spec
 
 
 def cdi_id(device: PreparedDevice) -> str:
@@ -37,6 +41,10 @@ class SpecBuilder:
     def build(
         self, record: PreparedClaim, files: DriverFiles, inventory: Inventory
     ) -> dict[str, Any]:
+        spec: dict[str, Any] = json.loads(self.encode(record, files, inventory))
+        return spec
+
+    def encode(self, record: PreparedClaim, files: DriverFiles, inventory: Inventory) -> bytes:
         daemons = {daemon.id: daemon for daemon in record.daemons}
         devices = {}
         for device in record.devices:
@@ -55,13 +63,16 @@ class SpecBuilder:
         uid = record.ref.uid
         marker = Mount(str(self._specs.path(uid)), marker_path(uid), ("ro", "nosuid", "bind"))
         common = Edits(env=(f"{CLAIM_VARIABLE}={record.ref}",), mounts=(marker,))
-        common += driver_edits(files, self._hook_path) + self._nodes.common(files)
-        return {
+        driver, driver_mounts = _driver_parts(files, self._hook_path)
+        shared = (common + driver + self._nodes.common(files)).to_json()
+        shared["mounts"] = shared.pop("mounts")  # last, for the driver's to follow
+        spec = {
             "cdiVersion": "0.5.0",
             "kind": CDI_KIND,
             "devices": list(devices.values()),
-            "containerEdits": common.to_json(),
+            "containerEdits": shared,
         }
+        return f"{json.dumps(spec).removesuffix(_END)}, {driver_mounts}{_END}".encode()
 
     def daemon_nodes(
         self, daemon: Daemon, files: DriverFiles, inventory: Inventory
@@ -84,6 +95,14 @@ class SpecBuilder:
                 Mount(str(folders.shm), "/dev/shm", _SHARED),
             ),
         )
+
+
+@lru_cache(maxsize=4)
+def _driver_parts(files: DriverFiles, hook_path: str | None) -> tuple[Edits, str]:
+    """The mounts are most of a spec and the same in each, so they come apart, as JSON."""
+    edits = driver_edits(files, hook_path)
+    mounts = ", ".join(json.dumps(mount.to_json()) for mount in edits.mounts)
+    return replace(edits, mounts=()), mounts
 
 
 def _limit_variables(limits: Limits, uuids: tuple[str, ...]) -> list[str]:

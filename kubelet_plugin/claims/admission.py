@@ -102,7 +102,7 @@ class Admission:
         if any(setting.time_slice for setting in plan.settings):
             driver.files.require("nvidia-smi")
         if plan.has_effects:
-            self.builder.build(plan, driver.files, driver.inventory)
+            self.builder.encode(plan, driver.files, driver.inventory)
 
     def _beside_its_neighbours(self, plan: PreparedClaim) -> PreparedClaim:
         if not plan.has_effects:
