@@ -64,8 +64,9 @@ def server_died() -> Problem:
     return Problem(MpsReason.SERVER_FAULTED, message, _FIND_THE_CLIENT)
 
 
-def search_failed(how: str) -> Problem:
-    return Problem(MpsReason.SUPERVISOR_FAILED, f"the search of the driver root {how}", _SEE_LOG)
+def search_failed(status: int) -> Problem:
+    message = f"the search of the driver root ended with status {status}"
+    return Problem(MpsReason.SUPERVISOR_FAILED, message, _SEE_LOG)
 
 
 def pipe_folder_busy() -> Problem:

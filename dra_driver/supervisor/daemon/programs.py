@@ -4,15 +4,13 @@ The search and its imports would be an eighth of a supervisor's memory, for as l
 lives. So they are imported late, and the supervisor leaves them to a child that then exits.
 """
 
-import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
 from dra_driver.problems import ProblemError
+from dra_driver.supervisor.child import NoAnswer, in_child
 from dra_driver.supervisor.daemon import failures
 from dra_driver.supervisor.daemon.control import CONTROL_PROGRAM
-from dra_driver.supervisor.linux import die_with_parent
 
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
@@ -46,35 +44,22 @@ def link_programs(files: "DriverFiles", folder: Path) -> Programs:
 
 def search_and_link(host_root: str, local_root: Path, folder: Path) -> Programs:
     """In a child process. The roots are the driver's: on the node, and as this process sees it."""
-    read_end, write_end = os.pipe()
-    with open(read_end, "rb") as answers:
-        with open(write_end, "wb") as answer:
-            if (child := os.fork()) == 0:
-                try:
-                    die_with_parent()
-                    answer.write(json.dumps(_search(host_root, local_root, folder)).encode())
-                    answer.flush()
-                    os._exit(0)
-                finally:
-                    os._exit(1)
-        text = answers.read()
-    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-        raise ProblemError.of(failures.search_failed(f"ended with status {status}"))
-    fields = json.loads(text)
+    try:
+        fields = in_child(lambda: _search(host_root, local_root, folder))
+    except NoAnswer as ended:
+        raise ProblemError.of(failures.search_failed(ended.status)) from None
     if "reason" in fields:
         raise ProblemError(**fields)
     return Programs(**fields)
 
 
 def _search(host_root: str, local_root: Path, folder: Path) -> dict[str, object]:
-    try:
-        from dra_driver.driver_root import DriverRoot, inspect_driver_root
+    from dra_driver.driver_root import DriverRoot, inspect_driver_root
 
+    try:
         files = inspect_driver_root(DriverRoot(PurePosixPath(host_root), local_root))
         return asdict(link_programs(files, folder))
     except ProblemError as error:
         return asdict(error.problem)
     except OSError as error:
         return asdict(failures.cannot_set_up(error))
-    except Exception as error:
-        return asdict(failures.search_failed(f"failed with {error!r}"))

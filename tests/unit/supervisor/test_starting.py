@@ -218,7 +218,7 @@ def test_a_foreign_daemon_on_the_folder_is_neither_overlapped_nor_signalled(node
     assert not node.status().ready
 
 
-def test_a_serving_supervisor_has_not_loaded_what_only_the_search_needs(node, monkeypatch):
+def test_a_serving_supervisor_has_not_loaded_what_only_its_start_needs(node, monkeypatch):
     """These are the difference between its 15 MiB and 17."""
     hooks, listing = node.folder / "hooks", node.folder / "modules"
     hooks.mkdir()
@@ -235,4 +235,4 @@ def test_a_serving_supervisor_has_not_loaded_what_only_the_search_needs(node, mo
     assert supervisor.wait() == 0
     loaded = set(listing.read_text().split())
     assert "dra_driver.supervisor.loop" in loaded
-    assert not loaded & {"dra_driver.driver_root", "logging", "shutil", "typing", "datetime"}
+    assert not loaded & {"dra_driver.driver_root", "logging", "shutil", "typing", "argparse"}
