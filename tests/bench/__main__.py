@@ -1,6 +1,7 @@
 """`make bench`: prints a Markdown table of figures, floors and targets."""
 
 import argparse
+import compileall
 import os
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from tests.bench import report
 from tests.bench.controller import scale
 from tests.bench.plugin import mps, plain
 from tests.rig.cluster.cluster import NEEDS_ROOT
+from tests.rig.fetch.cache import CHECKOUT
 
 # Each part starts a cluster of its own, and ends it before the next.
 _PARTS = {
@@ -25,6 +27,9 @@ def main(arguments):
     options = read_options(arguments)
     command = f"make bench ARGS={shlex.quote(shlex.join(arguments))}" if arguments else "make bench"
     conditions = report.conditions(command, options.k8s, os.getloadavg()[0])
+    # As in the image. A process that compiles its own source keeps some of that memory.
+    for package in ("controller", "dra_driver", "kubelet_plugin", "templates"):
+        compileall.compile_dir(CHECKOUT / package, quiet=1)
     print(report.heading(), flush=True)
     missed = False
     for part, names in _PARTS.items():

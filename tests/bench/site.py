@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 from tests.bench.floors import LeanClient
@@ -35,6 +36,11 @@ class Site:
             self.plane.create_namespace(DRIVER_NAMESPACE, privileged=True)
             self.plane.helm("install", RELEASE, CHART, "--namespace", DRIVER_NAMESPACE)
             self.plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+            # Now, as asking for a token would count as a write.
+            self.kubeconfigs = {
+                account: self.plane.service_account_kubeconfig(DRIVER_NAMESPACE, account)
+                for account in (PLUGIN_ACCOUNT, CONTROLLER_ACCOUNT)
+            }
             self._stack = stack.pop_all()
         return self
 
@@ -51,12 +57,12 @@ class Site:
         return Service(self, "controller", argv, env, CONTROLLER_ACCOUNT)
 
     def writes(self):
-        """How many writes the server has been sent, by anyone, other than to a Lease."""
-        return sum(
-            int(float(count))
-            for resource, verb, count in _REQUESTS.findall(self.api.request("GET", "/metrics"))
-            if resource != "leases" and verb not in ("GET", "LIST", "WATCH")
-        )
+        """Counts the writes that anyone has sent the server, dry runs too, but for Leases."""
+        counts = Counter()
+        for resource, verb, count in _REQUESTS.findall(self.api.request("GET", "/metrics")):
+            if resource != "leases" and verb not in ("GET", "LIST", "WATCH"):
+                counts[f"{verb} {resource}"] += int(float(count))
+        return counts
 
 
 class Service:
@@ -67,7 +73,7 @@ class Service:
         kubeconfig = site.plane.kubeconfig
         common = {"NAMESPACE": DRIVER_NAMESPACE, "HTTP_ENDPOINT": f"127.0.0.1:{_free_port()}"}
         if account:
-            kubeconfig = site.plane.service_account_kubeconfig(DRIVER_NAMESPACE, account)
+            kubeconfig = site.kubeconfigs[account]
             common["HEALTHCHECK_PORT"] = str(_free_port())
         self._env = os.environ | common | {"KUBECONFIG": str(kubeconfig)} | env
         self._servers.start(name, argv, self._env)

@@ -34,7 +34,7 @@ def measure(options):
         seconds = time.perf_counter() - started
         if "restart" in options.rows:
             work = f"restart the controller at {size:,} nodes"
-            yield Row(f"{work}: writes but the Lease", site.writes() - before, "writes", most=0)
+            yield _writes(work, site.writes() - before)
             yield Row(f"{work}: until it has checked them all", seconds, "s")
             memory = resident_mib(controller.pid, peak=True)
             yield Row(f"{work}: its peak memory", memory, "MiB", most=400)
@@ -57,6 +57,11 @@ def _publishing(site, fleet, size):
     yield Row(work, large.peak_mib, "MiB", small.peak_mib, most_times=10)
     work = "a node that joins meanwhile, against the rest of the queue"
     yield Row(work, large.newcomer_seconds, "s", large.queue_seconds, most_times=0.1)
+
+
+def _writes(work, counts):
+    which = f" ({', '.join(counts)})" if counts else ""
+    return Row(f"{work}: writes but the Lease{which}", counts.total(), "writes", most=0)
 
 
 def _start_and_settle(site, fleet):
@@ -119,6 +124,6 @@ def _idle(site, controller, seconds):
                 service.wait_for(service.metrics, "its metrics")
         used = {name: cpu_seconds(service.pid) - before[name] for name, service in services.items()}
         work = f"idle for {seconds} s"
-        yield Row(f"{work}: writes but the Lease", site.writes() - writes, "writes", most=0)
+        yield _writes(work, site.writes() - writes)
         for name, cpu in used.items():
             yield Row(f"{work}: {name}, of one core", 100 * cpu / seconds, "%", most=1)
