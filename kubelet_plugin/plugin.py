@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 from dra_driver.kube.client import KubeClient
 from dra_driver.kube.errors import ApiError
 from dra_driver.kube.events import EventRecorder
+from dra_driver.kube.resource_api import ResourceApi
 from dra_driver.metrics import serve_metrics
 from dra_driver.models.gpu_node import GpuNodeStatus, PluginPod
 from dra_driver.names import DRIVER_NAME
@@ -30,6 +31,9 @@ from kubelet_plugin.node.reporter import Reporter
 from kubelet_plugin.node.status import device_plugin_problems, gpu_node_status
 from kubelet_plugin.reasons import NodeReason
 from kubelet_plugin.settings import Settings
+from kubelet_plugin.takeover.adopter import Adopter
+from kubelet_plugin.takeover.remains import Remains
+from kubelet_plugin.takeover.rival import refuse_to_serve_beside_a_rival
 from kubelet_plugin.telemetry.calls import CallMetrics
 from kubelet_plugin.telemetry.claim_status import ClaimStatuses
 from kubelet_plugin.telemetry.node import NodeCollector
@@ -72,6 +76,13 @@ class Plugin:
         store, specs = RecordStore(settings.plugin_folder), CdiFiles(settings.cdi_root)
         folders = MpsFolders(settings.plugin_folder)
         daemons = Daemons(client, folders, settings.daemon_pod)
+        remains = Remains(
+            client=client,
+            namespace=settings.takeover_namespace,
+            plugin_folder=settings.plugin_folder,
+            specs=specs,
+        )
+        self._takeover_problems = lambda: remains.problems(store.all())
         preparer, self._loaded = assemble(
             machine=Machine(
                 name=settings.node_name,
@@ -87,6 +98,15 @@ class Plugin:
             specs=specs,
             builder=SpecBuilder(self._nodes, specs, folders, settings.cdi_hook_path),
             daemons=daemons,
+            remains=remains,
+        )
+        self._adopter = Adopter(
+            plugin_folder=settings.plugin_folder,
+            preparer=preparer,
+            remains=remains,
+            api=ResourceApi(client),
+            pods=self._cluster.all_pods,
+            announce=self._reporter.announce_once,
         )
         self._janitor = Janitor(preparer, self._cluster.deployed_daemons)
         self._notifier = Notifier(store, daemons.status, self._cluster.pods, self._events)
@@ -141,14 +161,18 @@ class Plugin:
             yield
 
     def _listen(self) -> None:
-        before = self._socket_problem
+        before, was_serving = self._socket_problem, self._service.serving
         try:
-            self._service.ensure()
+            if not was_serving:
+                refuse_to_serve_beside_a_rival(self._settings.plugin_folder)
+                self._adopter.adopt()
+                self._service.ensure()
+                self._sweeping.wake()
             self._registrar.ensure()  # second, since this is what makes the kubelet call
             self._socket_problem = None
         except ProblemError as error:
             self._socket_problem = error.problem
-        if self._socket_problem != before:
+        if self._socket_problem != before or self._service.serving != was_serving:
             self._reporting.wake()
 
     def _hardware_changed(self, hardware: Hardware) -> None:
@@ -163,13 +187,15 @@ class Plugin:
         self._sweeping.wake()
 
     def _sweep(self) -> float | None:
+        if not self._service.serving:
+            return None  # the node may still be another driver's
         soon = self._janitor.sweep()
         self._cluster.delete_failed_daemon_pods()
         return soon
 
     def _report(self, *more: Problem) -> None:
         hardware, node, settings = self._hardware, self._cluster.node(), self._settings
-        if hardware is None:
+        if hardware is None or not (self._service.serving or self._socket_problem or more):
             return  # until the first look, what the last plugin wrote is the best guess
         found = (*more, *self._loaded.too_new.values(), self._socket_problem)
         blocking = tuple(filter(None, (*found, self._registration.problem)))
@@ -182,6 +208,7 @@ class Plugin:
             pod = PluginPod(name=settings.pod_name, uid=settings.pod_uid)
         usable = hardware.files if hardware.inventory else None
         warnings = self._nodes.problems(usable) if usable else ()
+        warnings += self._takeover_problems()
         status = gpu_node_status(hardware, blocking=blocking, warnings=warnings, pod=pod)
         self._status = status
         self._reporter.log_problems(status.problems)

@@ -35,6 +35,7 @@ class Settings:
     health: HealthPolicy
     dynamic_mig: bool
     allow_device_plugin: bool
+    takeover_namespace: str | None
     metrics: MetricsEndpoint | None
     healthcheck_address: str
     healthcheck_port: int
@@ -81,6 +82,7 @@ def read_settings(arguments: Sequence[str] | None = None) -> Settings:
         ),
         dynamic_mig=gates["DynamicMIG"],
         allow_device_plugin=given.allow_device_plugin,
+        takeover_namespace=given.takeover_namespace,
         metrics=metrics_endpoint(given),
         healthcheck_address=given.healthcheck_address,
         healthcheck_port=given.healthcheck_port,
@@ -126,6 +128,7 @@ def _options() -> Options:
     add("FEATURE_GATES", f"Name=true or false, for {', '.join(_GATES)}", default="", parse=_gates)
     add("MPS_SHM_SIZE", "the default and largest /dev/shm under MPS", default="50%", parse=_shm)
     add("ALLOW_DEVICE_PLUGIN", "offer GPUs beside a device plugin", default="false", parse=boolean)
+    add("TAKEOVER_NAMESPACE", "where NVIDIA's DRA driver ran, to remove its MPS daemons")
     add("ADDITIONAL_XIDS_TO_IGNORE", "XIDs that are no fault", default="", parse=_xids)
     add("ADDITIONAL_FATAL_XIDS", "XIDs that are a fault", default="", parse=_xids)
     add("HEALTH_HOLD_DOWN_SECONDS", "wait before a GPU is back", default="60", parse=float)

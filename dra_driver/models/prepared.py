@@ -69,6 +69,12 @@ class MigMode(Stored):
     previous: bool  # before the first of the claims that hold the GPU now
 
 
+class Adoption(Stored):
+    """Marks a claim whose CDI spec and MPS daemons were made by NVIDIA's driver."""
+
+    daemon_ids: tuple[Id, ...] = ()
+
+
 class PreparedDevice(Stored):
     allocation: AllocatedDevice
     uuid: str
@@ -77,6 +83,7 @@ class PreparedDevice(Stored):
     daemon_id: Id | None = None
     share: Share | None = None
     slot: Slot | None = None  # of the GPU instance that is carved for it
+    adopted_cdi_ids: tuple[str, ...] | None = None
 
     @cached_property
     def shape(self) -> Shape | None:
@@ -93,6 +100,7 @@ class PreparedClaim(Stored):
     mig_modes: tuple[MigMode, ...] = ()
     # Pieced together from what was found on the node: good for undoing, not for repairing.
     salvaged: bool = False
+    adopted: Adoption | None = None
 
     @cached_property
     def held_gpus(self) -> frozenset[str]:
@@ -109,7 +117,7 @@ class PreparedClaim(Stored):
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.daemons or self.settings or self.reshaped_gpus)
+        return bool(self.daemons or self.settings or self.reshaped_gpus or self.adopted)
 
     def in_phase(self, phase: Phase) -> "PreparedClaim":
         return self.model_copy(update={"phase": phase})

@@ -12,7 +12,7 @@ from kubelet_plugin.claims.effects import Effects
 from kubelet_plugin.claims.machine import Machine
 from kubelet_plugin.claims.preparer import Preparer
 from kubelet_plugin.claims.reader import ClaimReader
-from kubelet_plugin.claims.release import Releaser
+from kubelet_plugin.claims.release import AdoptedRemains, Releaser
 from kubelet_plugin.claims.salvage import Salvager
 from kubelet_plugin.mps.daemons import Daemons
 
@@ -25,6 +25,7 @@ def assemble(
     specs: CdiFiles,
     builder: SpecBuilder,
     daemons: Daemons,
+    remains: AdoptedRemains | None = None,
 ) -> tuple[Preparer, Loaded]:
     loaded = store.load()
     known = {record.ref.uid for record in store.all()} | loaded.too_new.keys()
@@ -33,7 +34,9 @@ def assemble(
     effects = Effects(machine, store, daemons, builder, locks)
     carver = Carver(machine=machine, store=store, locks=locks)
     machine.gpus.track_carved(carver.carved)
-    releaser = Releaser(machine=machine, store=store, effects=effects, carver=carver, specs=specs)
+    releaser = Releaser(
+        machine=machine, store=store, effects=effects, carver=carver, specs=specs, remains=remains
+    )
     admission = Admission(
         machine=machine, store=store, reader=reader, releaser=releaser, builder=builder, locks=locks
     )

@@ -82,6 +82,8 @@ class Janitor:
                 return True
             outdated = record.salvaged or record.boot_id != self._machine.boot_id
             outdated = outdated or self._has_lost_an_instance(record)
+            if record.adopted and not (outdated or record.ref.name):
+                return True  # with no name to ask for, only the kubelet can say that it has ended
             if outdated or not in_use:
                 # Briefly: the kubelet's own call for this claim waits meanwhile.
                 claim = preparer.reader.owner_of(record, call.within(2))
@@ -92,7 +94,7 @@ class Janitor:
                     preparer.prepare_locked(claim, self._machine.driver(call), call)
                     log.info("prepared again", extra={"claim": str(record.ref)})
                     return True
-            if record.phase is Phase.PREPARED:
+            if record.phase is Phase.PREPARED and not record.adopted:
                 self._repair(record, deployed, call)
             return True
 

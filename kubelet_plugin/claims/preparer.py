@@ -60,6 +60,8 @@ class Preparer:
     def prepare_locked(self, claim: Claim, driver: Driver, call: Call) -> PreparedClaim:
         self.releaser.seen_alive(claim.ref.uid)
         usable = self._usable_record(claim, call)
+        if usable and usable.adopted:
+            return usable
         is_new = self.store.get(claim.ref.uid) is None
         record = usable or self.admission.admit(claim, driver, call)
         try:
@@ -108,7 +110,7 @@ class Preparer:
         if record is None:
             return None
         if record.boot_id == self.machine.boot_id and record.phase is not Phase.RELEASING:
-            if still_allocated(claim, record):
+            if still_allocated(claim, record) and not self._has_lost_its_spec(record):
                 return None if record.salvaged else record
             if record.ref.uid in self.machine.claims_in_use():
                 raise ProblemError(
@@ -119,6 +121,11 @@ class Preparer:
                 )
         self.releaser.release(record, call)
         return None
+
+    def _has_lost_its_spec(self, record: PreparedClaim) -> bool:
+        """Ours is written again at each prepare, but an adopted one cannot be."""
+        remains = self.releaser.remains
+        return bool(record.adopted and remains and not remains.has_spec(record.ref.uid))
 
     def _roll_back(self, record: PreparedClaim, call: Call) -> None:
         """So that the kubelet's retry starts afresh, and meets nobody's back-off."""

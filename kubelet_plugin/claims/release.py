@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from dra_driver.models.prepared import Phase, PreparedClaim
 from dra_driver.node_state.cdi_files import CdiFiles
@@ -15,6 +16,13 @@ from kubelet_plugin.claims.machine import Machine
 log = logging.getLogger(__name__)
 
 
+class AdoptedRemains(Protocol):
+    """What another driver made for the claims that were adopted from it."""
+
+    def has_spec(self, uid: str) -> bool: ...
+    def remove(self, record: PreparedClaim, call: Call) -> None: ...
+
+
 @dataclass(kw_only=True)
 class Releaser:
     """The caller holds the claim's lock."""
@@ -24,6 +32,7 @@ class Releaser:
     effects: Effects
     carver: Carver
     specs: CdiFiles
+    remains: AdoptedRemains | None = None
     # How long the kubelet has to unprepare a force-deleted pod's claim itself. It may be just
     # about to start or to stop the containers, so that none shows.
     grace_seconds: float = 15.0
@@ -39,6 +48,8 @@ class Releaser:
             if record.phase is not Phase.RELEASING:
                 self.store.note(record.in_phase(Phase.RELEASING))
             try:
+                if record.adopted and self.remains:
+                    self.remains.remove(record, call)
                 self.effects.undo(record, call)
                 self.carver.undo(record, call)  # second, as an MPS server holds its instance
             except GpuOutOfReach:

@@ -5,6 +5,7 @@ from typing import Any
 
 from dra_driver import names
 from dra_driver.kube.client import Json, KubeClient
+from dra_driver.kube.errors import Unavailable
 from dra_driver.kube.informer import Informer
 from dra_driver.kube.resources import DEPLOYMENTS, GPU_NODES, NODES, PODS
 from dra_driver.models.gpu_node import DeviceSharing
@@ -70,6 +71,12 @@ class ClusterView:
 
     def pods(self) -> list[PodView]:
         return list(self._pods.items().values())
+
+    def all_pods(self, wait_seconds: float) -> list[PodView]:
+        """For a decision that a missing pod would falsify."""
+        if not self._pods.synced.wait(wait_seconds):
+            raise Unavailable("the API server has not listed this node's pods")
+        return self.pods()
 
     def deployed_daemons(self) -> list[str]:
         self._deployments.synced.wait(2)

@@ -6,6 +6,9 @@ from dra_driver.kube.client import Json
 from dra_driver.kube.events import Subject
 from dra_driver.names import DAEMON_LABEL
 
+# The claim that the scheduler makes for `nvidia.com/gpu` in a pod's limits.
+_EXTENDED = "extendedResourceClaimStatus"
+
 
 @dataclass(frozen=True)
 class ClaimUse:
@@ -35,11 +38,12 @@ def trim_pod(pod: Json, own_namespace: str) -> PodView | None:
     is_daemon = subject.namespace == own_namespace and DAEMON_LABEL in metadata.get("labels", ())
     if is_daemon and status.get("phase") == "Failed":
         return PodView(subject, failed_daemon=True)
-    if status.get("phase") in ("Succeeded", "Failed") or "resourceClaims" not in spec:
+    has_claims = "resourceClaims" in spec or _EXTENDED in status
+    if status.get("phase") in ("Succeeded", "Failed") or not has_claims:
         return None
     claim_names = {
         entry["name"]: entry["resourceClaimName"]
-        for entry in (*spec["resourceClaims"], *status.get("resourceClaimStatuses", ()))
+        for entry in (*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ()))
         if "resourceClaimName" in entry
     }
     containers = (
@@ -65,13 +69,20 @@ def _container(
         for mount in container.get("volumeMounts", ())
         if mount["mountPath"].rstrip("/") == "/dev/shm"
     )
+    uses = [
+        ClaimUse(claim_names[use["name"]], use.get("request"))
+        for use in container.get("resources", {}).get("claims", ())
+        if use["name"] in claim_names
+    ]
+    extended = pod.get("status", {}).get(_EXTENDED) or {}
+    uses += [
+        ClaimUse(extended["resourceClaimName"], mapping["requestName"])
+        for mapping in extended.get("requestMappings", ())
+        if mapping["containerName"] == container["name"]
+    ]
     return ContainerView(
         name=container["name"],
-        uses=tuple(
-            ClaimUse(claim_names[use["name"]], use.get("request"))
-            for use in container.get("resources", {}).get("claims", ())
-            if use["name"] in claim_names
-        ),
+        uses=tuple(uses),
         user=next(iter(users), None),
         shm_volume=next(shm_volumes, None),
         runs_alone=runs_alone and container.get("restartPolicy") != "Always",

@@ -30,8 +30,9 @@ class Reporter:
     def announce_once(self, *problems: Problem) -> None:
         """For what is over already, and so has no place in the status."""
         for problem in problems:
-            log.warning("%s", problem, extra={"reason": problem.reason})
-        self._passing += problems
+            if problem not in self._passing:
+                log.warning("%s", problem, extra={"reason": problem.reason})
+                self._passing += (problem,)
 
     def log_problems(self, problems: tuple[Problem, ...]) -> None:
         for problem in problems:

@@ -14,7 +14,9 @@ def limits_of(record: PreparedClaim, device: PreparedDevice) -> Limits:
 
 
 def describe_limits(record: PreparedClaim, device: PreparedDevice) -> Json | None:
-    """None for a device that is simply given out whole."""
+    """None for a device that is simply given out whole, or that another driver set up."""
+    if record.adopted:
+        return None
     if daemon := next((it for it in record.daemons if it.id == device.daemon_id), None):
         limits = limits_of(record, device)
         memory_mib = limits.memory_mib.get(device.uuid)

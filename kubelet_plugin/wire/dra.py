@@ -68,7 +68,7 @@ class DraService:
                     request_names=[device.allocation.main_request],
                     pool_name=device.allocation.pool,
                     device_name=device.allocation.device,
-                    cdi_device_ids=[cdi_id(device)],
+                    cdi_device_ids=device.adopted_cdi_ids or [cdi_id(device)],
                     share_id=device.allocation.share_id,
                 )
         return response

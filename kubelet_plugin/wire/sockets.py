@@ -23,10 +23,15 @@ class SocketServer:
         self._servers: list[grpc.Server] = []
         self._lock = threading.Lock()
         self._stopped = False
+        self._identity: tuple[int, int] | None = None
 
     @property
     def serving(self) -> bool:
-        return bool(self._servers) and not self._stopped and self._path.is_socket()
+        return not self._stopped and self._is_ours()
+
+    def _is_ours(self) -> bool:
+        """NVIDIA's plugin, when it starts, replaces the socket with its own."""
+        return self._identity is not None and self._identity == _identify(self._path)
 
     def ensure(self) -> None:
         with self._lock:
@@ -50,12 +55,22 @@ class SocketServer:
             ) from error
         server.start()
         self._servers.append(server)
+        self._identity = _identify(self._path)
 
     def stop(self, grace_seconds: float) -> None:
         """Lets the calls in flight finish."""
         with self._lock:
             self._stopped = True
+        if not self._is_ours() and self._path.exists():
+            return  # gRPC would unlink what is now another's
         for stopped in [server.stop(grace_seconds) for server in self._servers]:
             stopped.wait()
-        if self._servers:
-            self._path.unlink(missing_ok=True)
+        self._path.unlink(missing_ok=True)
+
+
+def _identify(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns

@@ -1,0 +1,85 @@
+"""What NVIDIA's plugin made for a claim: a CDI spec, and for MPS a Deployment and folders."""
+
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dra_driver.kube import errors
+from dra_driver.kube.client import KubeClient
+from dra_driver.kube.resources import DEPLOYMENTS
+from dra_driver.models.prepared import ID_PATTERN, PreparedClaim
+from dra_driver.node_state.cdi_files import CdiFiles
+from dra_driver.node_state.mps_folders import Tmpfs
+from dra_driver.problems import Problem, ProblemError
+from kubelet_plugin.claims.calls import Call
+from kubelet_plugin.claims.effects import GpuOutOfReach
+from kubelet_plugin.reasons import DaemonPodReason
+from kubelet_plugin.takeover.checkpoint import TheirClaim
+from kubelet_plugin.takeover.reasons import TakeoverReason
+
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remains:
+    client: KubeClient
+    namespace: str | None  # of NVIDIA's release
+    plugin_folder: Path
+    specs: CdiFiles
+    tmpfs: Tmpfs = field(default_factory=Tmpfs)
+
+    def has_spec(self, uid: str) -> bool:
+        return self._spec(uid).exists()
+
+    def daemon_ids(self, claim: TheirClaim) -> set[str]:
+        """A prepare that was cut off has recorded none, but has made its folder."""
+        ids = {group.config_state.daemon_id or "" for group in claim.groups}
+        ids |= {path.name for path in self.plugin_folder.glob(f"mps/{claim.uid}-*")}
+        return {it for it in ids if re.fullmatch(ID_PATTERN, it)}
+
+    def problems(self, records: list[PreparedClaim]) -> tuple[Problem, ...]:
+        has_daemons = any(it.adopted and it.adopted.daemon_ids for it in records)
+        return (_out_of_reach("its namespace is not known"),) * (has_daemons and not self.namespace)
+
+    def remove(self, record: PreparedClaim, call: Call) -> None:
+        assert record.adopted
+        self._spec(record.ref.uid).unlink(missing_ok=True)
+        for daemon_id in record.adopted.daemon_ids:
+            self._delete_deployment(f"mps-control-daemon-{daemon_id}", call)
+            folder = self.plugin_folder / "mps" / daemon_id
+            while self.tmpfs.is_mounted(folder / "shm"):
+                self.tmpfs.unmount(folder / "shm")
+            if folder.exists():
+                shutil.rmtree(folder)
+
+    def _spec(self, uid: str) -> Path:
+        return self.specs.path(uid).with_suffix(".yaml")
+
+    def _delete_deployment(self, name: str, call: Call) -> None:
+        """In the foreground, so that it has gone only once its pod has."""
+        if not self.namespace:
+            raise GpuOutOfReach.of(_out_of_reach("its namespace is not known"))
+        where = (DEPLOYMENTS, name, self.namespace)
+        try:
+            self.client.delete(*where, propagation="Foreground", deadline=call.deadline)
+            while self.client.find(*where, deadline=call.deadline):
+                if call.remaining_seconds < 4 * _POLL_SECONDS:
+                    raise ProblemError(
+                        DaemonPodReason.NOT_STOPPED,
+                        f"NVIDIA's MPS daemon {self.namespace}/{name} has not ended yet",
+                        "the kubelet tries again by itself; if this lasts, look at its pod",
+                    )
+                call.sleep(_POLL_SECONDS)
+        except errors.Unavailable:
+            raise
+        except errors.ApiError as error:
+            raise GpuOutOfReach.of(_out_of_reach(str(error))) from error
+
+
+def _out_of_reach(why: str) -> Problem:
+    return Problem(
+        TakeoverReason.DAEMON_OUT_OF_REACH,
+        f"an MPS daemon of NVIDIA's driver cannot be removed when its claim ends, as {why}",
+        "set the Helm value takeover.namespace to the namespace that NVIDIA's driver ran in",
+    )

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dra_driver.models.claims import ClaimRef
+from dra_driver.models.prepared import Phase
+from dra_driver.node_state.records import decode_record, encode_record
+from kubelet_plugin.takeover.checkpoint import checksum, parse_checkpoint
+from kubelet_plugin.takeover.records import as_record
+from tests.rig.claims import gpu, inventory, mig_gpu, result
+from tests.rig.fetch.cache import CHECKOUT
+
+REAL = (CHECKOUT / "tests/inputs/nvidia-driver-output/checkpoint.json").read_bytes()
+REF = ClaimRef(uid="uid", namespace="", name="")
+
+
+def adopted(entry):
+    [claim] = parse_checkpoint(
+        json.dumps({"v2": {"preparedClaims": {"uid": entry}}}).encode()
+    ).claims
+    return as_record(claim, REF, "boot", set(), inventory(gpu(0), mig_gpu(1)))
+
+
+def test_a_real_checkpoint_gives_records_that_can_be_stored():
+    checkpoint = parse_checkpoint(REAL)
+
+    plain, mps = (as_record(it, REF, "boot", set(), inventory()) for it in checkpoint.claims)
+
+    assert checkpoint.checksum_matches
+    assert checkpoint.boot_id == "31fd23f0-7e2e-4e0c-b027-239b0dd66c31"
+    assert (plain.settings, [it.compute_mode for it in mps.settings]) == ((), [3])
+    assert mps.devices[0].uuid == "GPU-12345678-1234-1234-1234-123456780001"
+    assert decode_record(encode_record(mps)).to_json() == mps.to_json()
+
+
+def test_the_checksum_is_nvidias_in_both_formats():
+    assert checksum(b'{"checksum":0,"v1":{}}') == 1083090442
+    older = REAL[: REAL.index(b',"v2"')] + b"}"
+
+    assert parse_checkpoint(older).checksum_matches
+    assert len(parse_checkpoint(older).claims) == 2
+    for data in (older, REAL):
+        assert not parse_checkpoint(data.replace(b"10Gi", b"11Gi")).checksum_matches
+
+
+@pytest.mark.parametrize(
+    "identity",
+    [
+        {"info": {"uuid": "MIG-1"}},
+        {"concrete": {"migUUID": "GPU-1", "parentUUID": "GPU-1", "giId": 1, "ciId": 0}},
+    ],
+    ids=["v25.8", "carved, under its parent's UUID"],
+)
+def test_a_mig_device_is_found_whatever_its_old_name(identity):
+    ids = ["k8s.gpu.nvidia.com/device=gpu-1-mig-9-0-4"]
+    mig = identity | {"device": {"DeviceName": "gpu-1-mig-9-0-4", "CDIDeviceIDs": ids}}
+    status = {"allocation": {"devices": {"results": [result("gpu-1-mig-9-0-4")]}}}
+
+    record = adopted(
+        {"status": status, "preparedDevices": [{"devices": [{"gpu": None, "mig": mig}]}]}
+    )
+
+    [device] = record.devices
+    assert (device.uuid, device.gpu_uuid, device.adopted_cdi_ids) == ("MIG-1", "GPU-1", (*ids,))
+    assert not record.instances  # so it is never destroyed
+
+
+def test_a_prepare_that_was_only_begun_is_undone():
+    assert adopted({"checkpointState": "PrepareStarted"}).phase is Phase.RELEASING
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(
+    st.integers(REAL.index(b'"v2"'), len(REAL)),
+    st.integers(0, 40),
+    st.sampled_from([b"", b"null", b"[]", b"7", b'"', b"\xff", b"{}"]),
+)
+def test_damage_is_refused_or_noticed(start, length, filler):
+    try:
+        checkpoint = parse_checkpoint(REAL[:start] + filler + REAL[start + length :])
+    except ValueError:
+        return
+    sound = parse_checkpoint(REAL)
+    assert not checkpoint.checksum_matches or checkpoint.claims == sound.claims
