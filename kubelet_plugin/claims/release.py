@@ -70,7 +70,8 @@ class Releaser:
         """For a record whose claim is gone. False while it is too soon, or a container runs."""
         uid = record.ref.uid
         due = self._due.setdefault(uid, time.monotonic() + self.grace_seconds)
-        if time.monotonic() < due or uid in self.machine.claims_in_use():
+        is_early = time.monotonic() < due and record.boot_id == self.machine.boot_id
+        if is_early or uid in self.machine.claims_in_use():
             return False
         self.release(record, call)
         log.info("released a claim that no longer exists", extra={"claim": str(record.ref)})

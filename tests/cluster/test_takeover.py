@@ -26,7 +26,7 @@ class TheirNode:
         self.cluster, self.api = cluster, cluster.api
         gpus = [a100(uuid=f"GPU-12345678-1234-1234-1234-12345678000{n}") for n in range(3)]
         self.node = cluster.add_node(gpus=gpus, name="node-0", labels={"dra": "nvidia"}, wait=False)
-        self.folder = self.node.path(PLUGIN_FOLDER)
+        self.folder = self.node.machine.on_disk(PLUGIN_FOLDER)
         self.folder.mkdir(parents=True, exist_ok=True)
         kernel.write_file(self.node.root / kernel.BOOT_ID, BOOT_ID)
 
@@ -40,8 +40,7 @@ class TheirNode:
             shutil.copy(file, cdi / file.name.replace(MPS_UID, uid))
         for name in ("pipe", "log", "shm"):
             (self.folder / "mps" / self.daemon / name).mkdir(parents=True)
-        shm = self.node.machine.on_disk(f"{PLUGIN_FOLDER}/mps/{self.daemon}/shm")
-        self.node.machine.mount_tmpfs(shm, "size=1m")
+        self.node.machine.mount_tmpfs(self.folder / "mps" / self.daemon / "shm", "size=1m")
         self.node.gpus.set_compute_mode(1, 3)
         self.api.create(self._deployment(), THEIR_NAMESPACE)
 
@@ -123,8 +122,9 @@ def test_an_adopted_claim_keeps_its_spec_and_its_gpu_until_its_pod_ends(cluster,
     theirs.prepare(uid)
     # The recorded spec names files of the machine on which it was written.
     [spec] = node.path("/var/run/cdi").glob(f"*{uid}.yaml")
-    spec.write_text(yaml.safe_dump(yaml.safe_load(spec.read_text()) | {"containerEdits": {}}))
-    spec.write_text(spec.read_text().replace(MPS_UID, uid))
+    content = yaml.safe_load(spec.read_text().replace(MPS_UID, uid)) | {"containerEdits": {}}
+    del content["devices"][0]["containerEdits"]["deviceNodes"]
+    spec.write_text(yaml.safe_dump(content))
     install(cluster)  # with no takeover.namespace
     theirs.move()
 
