@@ -73,11 +73,13 @@ class Bench:
         self._fuse.mkdir()
         shutil.copytree(sandbox.mounts[_ACCOUNT_FOLDER][0], self._account)
         mounts = {_FUSE_FOLDER: self._fuse, _ACCOUNT_FOLDER: self._account}
+        # Its pod is never Ready again, so it gets slices only if it reports as from outside one.
+        env = {key: text for key, text in sandbox.env.items() if key not in ("POD_NAME", "POD_UID")}
         self._sandbox = dataclasses.replace(
             sandbox,
             argv=["python", "-m", "tests.rig.faults.launcher", _FUSE_FOLDER],
             cwd=str(CHECKOUT),
-            env=sandbox.env | self._env | {"KUBERNETES_SERVICE_PORT": str(self.proxy.port)},
+            env=env | self._env | {"KUBERNETES_SERVICE_PORT": str(self.proxy.port)},
             mounts=sandbox.mounts | {at: (str(source), ["rbind"]) for at, source in mounts.items()},
         )
 
