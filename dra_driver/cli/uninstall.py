@@ -31,7 +31,7 @@ def uninstall_check(
     from dra_driver.removal.cluster import ClusterSurvey
 
     with _connected(kubeconfig) as client:
-        claims = ClusterSurvey(client).held_claims()
+        claims = ClusterSurvey(client).claims_that_need_the_driver()
     if not claims:
         print("No GPU is in use.")
         return

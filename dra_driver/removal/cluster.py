@@ -58,6 +58,16 @@ class ClusterSurvey:
     def held_claims(self) -> list[HeldClaim]:
         return list_held_claims(self._client, self._api)
 
+    def claims_that_need_the_driver(self) -> list[HeldClaim]:
+        """NVIDIA's driver goes by the same name, and may serve some of the nodes."""
+        slices = self._client.list(self._api.slices(), fields=f"spec.driver={DRIVER_NAME}")
+        ours: set[str] = set()
+        theirs: set[str] = set()
+        for item in slices:
+            is_ours = (item["metadata"].get("labels") or {}).get(PART_OF_LABEL) == PART_OF
+            (ours if is_ours else theirs).add(item["spec"]["pool"]["name"])
+        return [claim for claim in self.held_claims() if not claim.node_names <= theirs - ours]
+
     def running_controllers(self, namespace: str) -> list[str]:
         labels = f"{_OURS},{COMPONENT_LABEL}={CONTROLLER_COMPONENT}"
         pods = self._client.list(PODS, namespace, labels=labels, fields="status.phase=Running")
@@ -89,8 +99,9 @@ class ClusterSurvey:
                     )
         found = self.made_at_run_time()
         needed = "an MPS daemon in use needs it" if any(it.kept_because for it in found) else ""
-        classes = Resource(f"{GROUP}/{self._api.version()}", "deviceclasses")
-        for resource in (classes, *_OTHER_CHART_RESOURCES):
+        version = f"{GROUP}/{self._api.version()}"
+        of_dra = (Resource(version, it) for it in ("deviceclasses", "resourceclaimtemplates"))
+        for resource in (*of_dra, *_OTHER_CHART_RESOURCES):
             found += self._labelled(resource)
         for resource in _PROMETHEUS_RESOURCES:
             with suppress(errors.NotServed):  # the cluster has no Prometheus Operator

@@ -52,10 +52,11 @@ def remains(cluster):
 
 
 def cleanup(cluster, node, *flags):
-    """As on the node: in its mount namespace, where its tmpfs mounts are."""
+    """As in a debug pod: it sees the node's mounts, but its unmounts do not reach the node."""
     namespace = f"--mount={node.path('/').parents[-3] / 'ns/mnt'}"
     env = {"PATH": os.environ["PATH"], "KUBECONFIG": str(cluster.plane.kubeconfig), **node.gpus.env}
-    argv = ["nsenter", namespace, COMMANDS / "gpu-dra", "cleanup", "--host-root", node.root, *flags]
+    argv = ["nsenter", namespace, "unshare", "--mount", "--propagation=private"]
+    argv += [COMMANDS / "gpu-dra", "cleanup", "--host-root", node.root, *flags]
     result = run(argv, name="gpu-dra cleanup", env=env, check=False)
     print(result.stdout, result.stderr)
     return result

@@ -55,6 +55,21 @@ def test_only_allocated_claims_of_this_driver_are_in_the_way():
     ]
 
 
+@pytest.mark.parametrize(
+    ("publishers", "is_in_the_way"),
+    [([], True), ([PART_OF], True), ([PART_OF, None], True), ([None], False)],
+)
+def test_a_claim_that_nvidias_driver_serves_is_not_in_the_way(publishers, is_in_the_way):
+    slices = [
+        {"metadata": {"labels": {PART_OF_LABEL: name}}, "spec": {"pool": {"name": "node-a"}}}
+        for name in publishers
+    ]
+
+    survey = ClusterSurvey(Lists(resourceclaims=[claim("c")], resourceslices=slices))
+
+    assert len(survey.claims_that_need_the_driver()) == is_in_the_way
+
+
 def test_the_event_of_a_busy_cluster_still_ends_in_its_remedy():
     claims = [claim(f"c{n}", pods=["p" * 200] * 256) for n in range(100)]
 
@@ -88,7 +103,9 @@ def test_claims_that_cannot_be_listed_are_not_taken_to_be_none(error):
 
 def test_a_cleanup_looks_for_every_kind_of_object_in_the_chart():
     policy = {"networkPolicy": {"enabled": True}}
-    values = {"controller": policy, "kubeletPlugin": policy}
+    monitoring = {name: {"enabled": True} for name in ("podMonitor", "alerts", "dashboard")}
+    values = {"controller": policy, "kubeletPlugin": policy, "monitoring": monitoring}
+    values["tests"] = {"gpuPod": {"enabled": True}}
     objects = render(values, "--include-crds", "--api-versions=resource.k8s.io/v1")
     client = Lists()
 
