@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from dra_driver import __version__
+from dra_driver.cli.check_install import check_install
 from dra_driver.cli.cleanup import cleanup
 from dra_driver.cli.convert import convert
 from dra_driver.cli.doctor import doctor
@@ -19,6 +20,7 @@ app.command()(explain)
 app.command()(validate)
 app.command()(convert)
 app.command()(doctor)
+app.command()(check_install)
 app.command()(cleanup)
 app.command()(uninstall_check)
 app.command(hidden=True)(uninstall_sweep)
