@@ -81,7 +81,7 @@ def _any_is(decisive: bool, operands: Iterable[Callable[[], bool]]) -> bool:
 
 
 def _call(tree: Expression, variables: Variables) -> Any:
-    if tree.form == "call" and tree.text == "has" and tree.parts[0].form == "field":
+    if (tree.form, tree.text, *(it.form for it in tree.parts)) == ("call", "has", "field"):
         owner = evaluate(tree.parts[0].parts[0], variables)
         owners = owner.values if isinstance(owner, Maybe) else (owner,)
         return any(_look_up(each, tree.parts[0].text).values for each in owners)
@@ -111,7 +111,7 @@ def _macro(tree: Expression, variables: Variables) -> Any:
 def _collection(tree: Expression, variables: Variables) -> Any:
     values = [evaluate(part, variables) for part in tree.parts]
     keys = values[::2] if tree.form == "map" else []
-    if any(isinstance(it, Maybe) for it in values) or any(type(it) in (list, dict) for it in keys):
+    if any(isinstance(it, Maybe) for it in values) or not {*map(type, keys)} <= {str, int}:
         raise Unsupported(f"that kind of {tree.form}")
     return values if tree.form == "list" else dict(zip(keys, values[1::2], strict=True))
 

@@ -18,13 +18,13 @@ _TYPE_NAMES = {str: "string", float: "double", dict: "map", Maybe: "optional"}
 
 def apply(name: str, *arguments: Any) -> Any:
     """A method's receiver is its first argument."""
-    if name in _OF_ANY_TYPE:
-        return _OF_ANY_TYPE[name](*arguments)
+    if name in _OF_ANY_TWO and len(arguments) == 2:
+        return _OF_ANY_TWO[name](*arguments)
     types = [dict if isinstance(each, dict) else type(each) for each in arguments]
     if function := _OVERLOADS.get((name, *types)):
         try:
             return function(*arguments)
-        except (ValueError, ZeroDivisionError) as error:
+        except (ValueError, ArithmeticError) as error:
             raise EvaluationError(str(error)) from None
     if name.isidentifier() and name not in _COMPLETE:
         raise Unsupported(f"{name}()")
@@ -39,13 +39,17 @@ def mismatch(name: str, *arguments: Any) -> EvaluationError:
 def _equal(left: Any, right: Any) -> bool:
     if isinstance(left, Quantity | Semver) and type(left) is not type(right):
         raise mismatch("==", left, right)
+    return _is_same(left, right)
+
+
+def _is_same(left: Any, right: Any) -> bool:
     return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
 
 
 def _is_in(value: Any, container: Any) -> bool:
     if not isinstance(container, list | dict):
         raise mismatch("in", value, container)
-    return any(type(each) is type(value) and each == value for each in container)
+    return any(_is_same(value, each) for each in container)
 
 
 def _or_value(maybe: Any, default: Any) -> Any:
@@ -93,12 +97,11 @@ def _comparisons(kind: type) -> _Overloads:
     }
 
 
-_OF_ANY_TYPE: dict[str, Callable[..., Any]] = {
+_OF_ANY_TWO: dict[str, Callable[[Any, Any], Any]] = {
     "==": _equal,
-    "!=": lambda left, right: not _equal(left, right),
+    "!=": lambda left, right: not _is_same(left, right),  # never an error, unlike ==
     "in": _is_in,
     "orValue": _or_value,
-    "dyn": lambda value: value,
 }
 # Every overload of these is below, so other arguments are an error for the scheduler too.
 _COMPLETE = ("compareTo", "isGreaterThan", "isLessThan", "contains", "startsWith", "endsWith")

@@ -136,7 +136,7 @@ class World:
 
     def run(self, *arguments):
         with (
-            mock.patch("dra_driver.kube.client.KubeClient", lambda *_: self),
+            mock.patch("dra_driver.kube.client.KubeClient", return_value=self),
             mock.patch("dra_driver.inspection.cluster.kubeconfig.default_namespace") as usual,
         ):
             usual.return_value = "team"

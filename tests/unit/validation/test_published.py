@@ -1,0 +1,42 @@
+"""What `validate` takes this driver to publish is what the controller publishes."""
+
+from dra_driver.cel.values import Semver
+from dra_driver.inspection.cluster.pools import read_pools
+from dra_driver.models.inventory import Gpu
+from dra_driver.names import DRIVER_NAME
+from dra_driver.validation import published
+from tests.unit.controller.hardware import a100, status_of
+from tests.unit.inspection.world import carvable, decision_for, slices_of
+
+FULL = {"nvlink_group": "GPU-0", "addressing_mode": "HMM", "pcie_root": "pci0", "numa_node": 0}
+
+
+def every_offer():
+    last = a100(mig=1).mig_devices[0].model_copy(update={"placement_start": 7})
+    whole = [a100(index, **FULL) for index in range(3)]
+    split = [a100(3, mig=7), a100(4, mig=1, mig_devices=[last]), a100(5, mig=1)]
+    status = status_of(*whole, *split, carvable(6))
+    policies = [
+        {"name": "a", "strategy": "MPS", "devices": [1, 5], "deviceClassName": "shared"},
+        {"name": "b", "strategy": "TimeSlicing", "replicas": 2, "devices": [2]},
+    ]
+    slices = slices_of("a", status, decision_for(status, policies), "resource.k8s.io/v1")
+    return list(read_pools(slices)["a"].offers.values())
+
+
+def test_the_sample_gpu_has_every_fact_that_could_become_an_attribute():
+    gpu = a100(**FULL)
+
+    assert [name for name in Gpu.model_fields if getattr(gpu, name) is None] == ["partitioning"]
+
+
+def test_the_names_and_values_are_the_controllers():
+    offers = every_offer()
+    attributes = [each for offer in offers for each in offer.attributes[DRIVER_NAME].items()]
+
+    assert {name for name, _ in attributes} == {*published.ATTRIBUTES}
+    assert {name for offer in offers for name in offer.capacity} == {*published.CAPACITIES}
+    versions = {name for name, value in attributes if isinstance(value, Semver)}
+    assert versions == {*published.VERSION_ATTRIBUTES}
+    for name, choices in published.CHOICES.items():
+        assert {offer.attribute(name) for offer in offers} == {*choices}
