@@ -87,3 +87,9 @@ def driver(request, images, say, tmp_path_factory):
 def tenant(driver):
     with new_tenant(driver) as tenant:
         yield tenant
+
+
+@pytest.fixture
+def other_tenant(driver):
+    with new_tenant(driver) as tenant:
+        yield tenant

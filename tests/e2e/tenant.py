@@ -49,15 +49,14 @@ def whole_gpu_pod(name, *containers):
 
 
 def claim_and_pod(name, requests, containers):
-    """With a template, as a kubelet of 1.34 shows the health only of claims made from one."""
-    claim = manifests.claim(name, requests=requests)
-    template = claim | {"kind": "ResourceClaimTemplate", "spec": {"spec": claim["spec"]}}
+    # A 1.34 kubelet shows a claim's health only if the pod calls the claim by its own name.
+    claim = manifests.claim("gpus", requests=requests)
     spec = {
         "terminationGracePeriodSeconds": 1,
-        "resourceClaims": [{"name": "gpus", "resourceClaimTemplateName": name}],
+        "resourceClaims": [{"name": "gpus", "resourceClaimName": "gpus"}],
         "containers": list(containers),
     }
-    return template, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+    return claim, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
 
 
 @contextmanager
@@ -108,7 +107,8 @@ class Pod:
 
     def gpu_uuids(self):
         """The GPU that the scheduler chose for each request of the pod's one claim."""
-        (source,) = self.read()["status"]["resourceClaimStatuses"]
+        pod = self.read()
+        (source,) = pod["status"].get("resourceClaimStatuses") or pod["spec"]["resourceClaims"]
         claim = self._driver.api.get("resourceclaims", source["resourceClaimName"], self._namespace)
         offered = self._driver.offered_devices()
         results = claim["status"]["allocation"]["devices"]["results"]

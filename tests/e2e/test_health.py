@@ -11,10 +11,10 @@ def health_of(pod):
     return [resource["health"] for status in statuses for resource in status.get("resources", ())]
 
 
-def test_a_lost_gpu_shows_in_its_pods_status_until_it_is_sound_again(driver, tenant):
+def test_a_lost_gpu_shows_in_its_pods_status_until_it_is_sound_again(driver, tenant, other_tenant):
     victim, neighbour = (
-        tenant.start(*whole_gpu_pod(name, container("user", request="gpu")))
-        for name in ("victim", "neighbour")
+        owner.start(*whole_gpu_pod(name, container("user", request="gpu")))
+        for name, owner in (("victim", tenant), ("neighbour", other_tenant))
     )
     uuid = victim.gpu_uuids()["gpu"]
     driver.node.wait_for(

@@ -1,7 +1,7 @@
 """Claims of different namespaces on the one GPU that values/gke-ubuntu.yaml shares."""
 
 from tests.e2e.driver import EXCLUSIVE_PROCESS, on_nodes
-from tests.e2e.tenant import claim_and_pod, container, new_tenant
+from tests.e2e.tenant import claim_and_pod, container
 from tests.rig.cluster import manifests
 
 pytestmark = on_nodes("gke-ubuntu")
@@ -13,17 +13,17 @@ def share(**capacity):
     return claim_and_pod("server", [request], [container("user", request="gpu")])
 
 
-def test_two_claims_share_one_daemon_which_stays_until_the_last_has_left(driver, tenant):
-    with new_tenant(driver) as neighbour:
-        quarter = neighbour.start(*share(memory="10Gi", compute="25"))
-        daemon = driver.daemon_process()
-        half = tenant.start(*share(memory="20Gi", compute="50"))
+def test_two_claims_share_one_daemon_until_the_last_has_left(driver, tenant, other_tenant):
+    quarter = other_tenant.start(*share(memory="10Gi", compute="25"))
+    daemon = driver.daemon_process()
+    half = tenant.start(*share(memory="20Gi", compute="50"))
 
-        uuid = half.gpu_uuids()["gpu"]
-        assert quarter.gpu_uuids()["gpu"] == uuid
-        assert quarter.output("user", SHOW_LIMITS) == "25 0=10240M"
-        assert half.output("user", SHOW_LIMITS) == "50 0=20480M"
+    uuid = half.gpu_uuids()["gpu"]
+    assert quarter.gpu_uuids()["gpu"] == uuid
+    assert quarter.output("user", SHOW_LIMITS) == "25 0=10240M"
+    assert half.output("user", SHOW_LIMITS) == "50 0=20480M"
 
+    other_tenant.delete_pods()
     assert driver.daemon_process() == daemon
     assert driver.node.gpus.read().compute_mode(uuid) == EXCLUSIVE_PROCESS
     half.start_mps_server("user")
