@@ -27,9 +27,7 @@ def is_ours(container):
 
 def compile_bytecode():
     """Containers cannot write bytecode, and without it each would take seconds to start."""
-    modules = "kubelet_plugin.main, controller.main, dra_driver.supervisor.main"
+    packages = ("controller", "dra_driver", "kubelet_plugin", "templates")
     subprocess.run(
-        [sys.executable, "-Ec", f"import {modules}, dra_driver.cli.main"],
-        cwd=CHECKOUT,
-        capture_output=True,
+        [sys.executable, "-Em", "compileall", "-q", *packages], cwd=CHECKOUT, capture_output=True
     )
