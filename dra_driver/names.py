@@ -13,6 +13,9 @@ CLAIM_UID_LABEL = f"{API_GROUP}/claim-uid"
 # The value of COMPONENT_LABEL on the plugin's pods.
 PLUGIN_COMPONENT = "kubelet-plugin"
 
+# The type, and the start of the name, of the device in controller/slices/placeholder.py.
+PLACEHOLDER = "placeholder"
+
 # Where an MPS daemon and its clients both see their pipe folder.
 MPS_PIPE_DIRECTORY = "/tmp/nvidia-mps"
 

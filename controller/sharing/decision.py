@@ -30,6 +30,7 @@ class Decision:
     withheld: set[str] = field(default_factory=set)
     carvable: set[str] = field(default_factory=set)  # GPUs, offered as partitionable devices
     allocated_whole: frozenset[str] = frozenset()
+    needs_placeholder: bool = False
     notices: list[Problem] = field(default_factory=list)
 
     def note(self, notice: Problem) -> None:
@@ -68,13 +69,21 @@ def decide(
             wanted = before if before and before.shape in held else None
         if wanted:
             decision.sharing[name] = wanted
+    if any(it.shape.replicas is None for it in decision.sharing.values()):
+        decision.needs_placeholder = not has(Feature.ROOM_CHECK_FIXED)
+    _choose_carvable(inventory, decision, has)
+    return decision
+
+
+def _choose_carvable(
+    inventory: Inventory, decision: Decision, has: Callable[[Feature], bool]
+) -> None:
     for gpu in inventory.gpus:
         if gpu.partitioning and gpu.name not in decision.sharing.keys() | decision.withheld:
             if has(Feature.COUNTERS):
                 decision.carvable.add(gpu.name)
             else:
                 decision.note(_NO_COUNTERS)
-    return decision
 
 
 def _by_policy(

@@ -1,14 +1,15 @@
-"""The fields of a slice that a cluster may lack, and silently drop."""
+"""What a cluster may lack. It drops the fields of a feature that is off without an error."""
 
 from enum import Enum
 
 
 class Feature(Enum):
-    """A value is the Kubernetes feature gate."""
+    """A value is the Kubernetes feature gate, or else the version, that brings it."""
 
     TAINTS = "DRADeviceTaints"
     CONSUMABLE_CAPACITY = "DRAConsumableCapacity"
     COUNTERS = "DRAPartitionableDevices"
+    ROOM_CHECK_FIXED = "1.35"  # see placeholder.py
 
 
 DEVICE_FIELDS = {

@@ -9,6 +9,7 @@ from controller.sharing.decision import Decision
 from controller.slices.devices import describe_device
 from controller.slices.features import DEVICE_FIELDS, Feature
 from controller.slices.partitions import SliceContent, pack, plan_partitions
+from controller.slices.placeholder import is_any_size, with_placeholder
 from controller.slices.shares import describe_shares
 from dra_driver.kube.client import Json
 from dra_driver.models.gpu_node import GpuNodeStatus
@@ -108,10 +109,7 @@ def plan_pool(
                 devices += describe_shares(device, inventory, faults, shared)
             else:
                 devices.append(describe_device(device, inventory, faults))
-    size = _MAX_DEVICES_WITH_TAINTS if any("taints" in it for it in devices) else _MAX_DEVICES
-    contents = [
-        SliceContent(tuple(devices[start : start + size])) for start in range(0, len(devices), size)
-    ] + pack(carvable, counters_apart=counters_apart)
+    contents = _split(devices, decision) + pack(carvable, counters_apart=counters_apart)
     return tuple(
         Slice(
             name=slice_name(node_name, index),
@@ -123,6 +121,17 @@ def plan_pool(
         )
         for index, content in enumerate(contents)
     )
+
+
+def _split(devices: list[Json], decision: Decision) -> list[SliceContent]:
+    # A claim that names no size gets a whole GPU before it takes all of a shared one.
+    devices = sorted(devices, key=is_any_size)
+    size = _MAX_DEVICES_WITH_TAINTS if any("taints" in it for it in devices) else _MAX_DEVICES
+    size -= decision.needs_placeholder
+    groups = [tuple(devices[start : start + size]) for start in range(0, len(devices), size)]
+    if decision.needs_placeholder:
+        groups = [with_placeholder(group, index) for index, group in enumerate(groups)]
+    return [SliceContent(group) for group in groups]
 
 
 def slice_name(node_name: str, index: int) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from controller.slices.features import Feature
 from controller.slices.pool import Slice
 from dra_driver.kube.client import Json
+from dra_driver.names import PLACEHOLDER
 from dra_driver.removal.marks import PART_OF, PART_OF_LABEL
 
 _PLAIN_FIELDS = ("attributes", "capacity", "allowMultipleAllocations", "consumesCounters")
@@ -47,7 +48,9 @@ def read_slice(item: Json) -> StoredSlice | None:
         generation=spec["pool"]["generation"],
         digest=content.digest,
         features=content.features,
-        untainted_devices=sum("taints" not in device for device in content.devices),
+        untainted_devices=sum(
+            "taints" not in it and not it["name"].startswith(PLACEHOLDER) for it in content.devices
+        ),
         ours=metadata.get("labels", {}).get(PART_OF_LABEL) == PART_OF,
     )
 

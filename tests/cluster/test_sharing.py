@@ -86,6 +86,31 @@ def test_shares_of_any_size_fill_one_gpu_under_one_daemon(cluster):
     node.wait_until_clean()
 
 
+def test_a_full_gpu_keeps_no_other_device_of_its_node_from_claims(cluster):
+    """kubernetes/kubernetes#133705"""
+    cluster.install({"sharingPolicies": [ANY_SIZE | {"devices": [0, 1]}]})
+    cluster.add_node(gpus=[a100(), a100(), a100(), a100(), a100(mig=["1g.5gb"])])
+    claims = {
+        "first": (share("first", memory="30Gi", compute=100), ["gpu-0-mps"]),
+        "second": (share("second", memory="30Gi", compute=50), ["gpu-1-mps"]),
+        "third": (share("third", memory="1Gi", compute=50), ["gpu-1-mps"]),
+        "pair": (claim("pair", requests=[request(count=2)]), ["gpu-2", "gpu-3"]),
+        "mig": (
+            claim("mig", requests=[request("gpu", "mig.nvidia.com")]),
+            ["gpu-4-mig-1g5gb-19-0"],
+        ),
+    }
+
+    for name, (manifest, expected) in claims.items():
+        cluster.apply(manifest, pod(name, name))
+        cluster.wait_for_pod(name)
+
+        results = cluster.claims_of(name)[0]["status"]["allocation"]["devices"]["results"]
+        assert [each["device"] for each in results] == expected
+    cluster.apply(share("late", memory="1Gi", compute=1), pod("late", "late"))
+    cluster.wait_for_warning("late", "cannot allocate all claims")
+
+
 @pytest.mark.parametrize("k8s", ["1.33"])
 def test_equal_parts_need_no_gate_and_any_size_says_that_it_does(cluster):
     classed = QUARTERS | {"devices": [0, 1], "deviceClassName": "quarter.example.com"}

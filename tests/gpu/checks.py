@@ -64,6 +64,8 @@ def run_checks(files, host_root, folder):
         claim = PlannedClaim(pods, inventory, device, config)
         with pods.daemon(claim.daemon, claim.folders) as control:
             _check_mps(results, pods, claim.edits, control)
+    with results.check("Two claims on one GPU, each under its own limit") as seen:
+        _check_two_claims(pods, inventory, device, seen)
     if results.failures and pods.log.exists():
         _print_log(pods.log)
     return f"{results.failures} checks failed." if results.failures else 0
@@ -119,6 +121,19 @@ def _check_mps(results, pods, edits, control):
         results.print("NOTE", "A client with a private /dev/shm does not work", str(error))
     else:
         results.print("NOTE", "A client with a private /dev/shm works")
+
+
+def _check_two_claims(pods, inventory, device, seen):
+    small = PlannedClaim(pods, inventory, device, share_mib=LIMIT_MIB)
+    large = PlannedClaim(pods, inventory, device, share_mib=OVER_MIB + 1024)
+    if small.daemon != large.daemon:
+        raise CheckFailed("the two claims were planned with different daemons")
+    with pods.daemon(small.daemon, small.folders) as control, ExitStack() as stack:
+        first = stack.enter_context(pods.client(small.edits, [UNDER_MIB, OVER_MIB]))
+        _judge(first, {UNDER_MIB: GRANTED, OVER_MIB: REFUSED}, seen, control)
+        second = stack.enter_context(pods.client(large.edits, [OVER_MIB]))
+        _judge(second, {OVER_MIB: GRANTED}, seen, control)
+        _check_listed(first, control)
 
 
 def _expect(pods, edits, expected, seen, control=None, uid=0):

@@ -3,6 +3,7 @@
 import uuid
 
 from dra_driver.models.claims import AllocatedDevice, Claim, ClaimRef, ConfigEntry
+from dra_driver.models.shapes import Shape
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.mps_folders import MpsFolders
 from kubelet_plugin.cdi.edits import DeviceNode, Edits, Mount
@@ -15,12 +16,19 @@ from kubelet_plugin.planning.plan import plan_claim
 class PlannedClaim:
     """`edits` are those of a container that names the claim, as read back from its spec file."""
 
-    def __init__(self, pods, inventory, device, mps_config=None):
+    def __init__(self, pods, inventory, device, mps_config=None, share_mib=None):
         ref = ClaimRef(uid=str(uuid.uuid4()), namespace="default", name="test-gpu")
+        given = AllocatedDevice(request="gpu", pool="node", device=device.name)
+        if share_mib:  # as the scheduler allocates a share of any size
+            amounts = {"memory": f"{share_mib}Mi", "compute": "25"}
+            name = Shape(strategy="MPS").names(device.name)[0]
+            given = AllocatedDevice(
+                request="gpu", pool="node", device=name, consumed_capacity=amounts
+            )
         claim = Claim(
             ref=ref,
             allocated=True,
-            devices=(AllocatedDevice(request="gpu", pool="node", device=device.name),),
+            devices=(given,),
             configs=(_config(device, mps_config),) if mps_config else (),
         )
         node = NodeFacts(name="node", boot_id="boot", inventory=inventory, rules=Rules(shm_mib=64))
@@ -31,7 +39,7 @@ class PlannedClaim:
         spec = specs.read(ref.uid)
         (entry,) = spec["devices"]
         self.edits = _parse(spec["containerEdits"]) + _parse(entry["containerEdits"])
-        self.daemon = record.daemons[0] if mps_config else None
+        self.daemon = record.daemons[0] if record.daemons else None
         self.folders = self.daemon and mps_folders.of(self.daemon.id)
 
 

@@ -115,9 +115,10 @@ class Pods:
             "pipe-directory": pipe,
             "status-directory": status,
             "device": uuid,
-            "thread-percentage": daemon.limits.thread_percentage,
-            "memory-limit": f"0={daemon.limits.memory_mib[uuid]}",
         }
+        if not daemon.shared:
+            options["thread-percentage"] = daemon.limits.thread_percentage
+            options["memory-limit"] = f"0={daemon.limits.memory_mib[uuid]}"
         flags = [f"--{name}={value}" for name, value in options.items()]
         return [sys.executable, "-m", "dra_driver.supervisor.main", "run", *flags]
 

@@ -115,4 +115,4 @@ def _device_row(item):
     facts = {key: next(iter(value.values())) for key, value in device["attributes"].items()}
     kind = " ".join(facts[key] for key in ("type", "profile") if key in facts)
     memory = device["capacity"]["memory"]["value"]
-    return name, kind, facts.get("productName", ""), memory, facts["sharingStrategy"]
+    return name, kind, facts.get("productName", ""), memory, facts.get("sharingStrategy", "")

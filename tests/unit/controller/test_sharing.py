@@ -10,6 +10,7 @@ from controller.sharing.decision import decide
 from controller.sharing.holdings import Holding, HoldingIndex, read_holdings
 from controller.sharing.policies import read_policies
 from controller.slices.changes import plan_changes
+from controller.slices.features import Feature
 from controller.slices.pool import plan_pool
 from dra_driver.models.policies import CONFIG_LABEL
 from dra_driver.models.shapes import parse_name
@@ -28,14 +29,14 @@ class Pool:
     def __init__(self, *gpus, **status):
         self.status, self.earlier = status_of(*gpus or [a100()], **status), {}
 
-    def offer(self, *policies, labels=None, held=(), gates=True):
+    def offer(self, *policies, labels=None, held=(), gates=True, lacking=None):
         decision = decide(
             self.status.inventory,
             policies=read_policies({"data": {"policies.json": json.dumps(policies)}}),
             labels=labels or {},
             holdings={Holding("n", *parse_name(name)) for name in held},
             earlier=self.earlier,
-            has=lambda feature: gates,
+            has=lambda feature: gates and feature is not lacking,
         )
         self.earlier = decision.sharing
         self.notices = {it.reason: it.message for it in decision.notices}
@@ -98,7 +99,7 @@ def test_the_first_policy_that_matches_wins_and_no_match_is_whole():
 
     offered = Pool(a100(0), a100(1), a100(2)).offer(*policies, labels={"team": "a"})
 
-    assert list(offered) == ["gpu-0", "gpu-1-mps", "gpu-2"]
+    assert list(offered) == ["gpu-0", "gpu-2", "gpu-1-mps"]
 
 
 @pytest.mark.parametrize(
@@ -167,6 +168,19 @@ def test_a_fault_marks_every_part_of_its_gpu():
 
     assert tainted == ["gpu-0-ts-1-of-2", "gpu-0-ts-2-of-2"]
     assert list(pool.offer(SLICED, gates=False)) == ["gpu-1-ts-1-of-2", "gpu-1-ts-2-of-2"]
+
+
+def test_only_kubernetes_1_34_gets_a_placeholder_and_only_beside_a_second_device():
+    fault = Feature.ROOM_CHECK_FIXED
+    pool = Pool(*map(a100, range(130)))
+
+    pool.offer(ANY_SIZE, lacking=fault)
+
+    firsts = [(len(it.devices), it.devices[0]["name"]) for it in pool.slices]
+    assert firsts == [(128, "placeholder-0"), (4, "placeholder-1")]
+    assert len(pool.offer(ANY_SIZE)) == 130
+    assert list(Pool().offer(ANY_SIZE, lacking=fault)) == ["gpu-0-mps"]
+    assert len(Pool().offer(QUARTERS, lacking=fault)) == 4
 
 
 def test_a_stored_share_needs_no_write():

@@ -80,6 +80,7 @@ def test_clients_in_pods_get_as_far_as_the_missing_gpu(node):
         r"FAIL  Two MPS clients .*cuInit gave CUDA_ERROR_MPS_CONNECTION_FAILED",
         r"FAIL  An MPS client that is not root: .*UID 1000; cuInit gave CUDA_ERROR_MPS_CONN",
         r"PASS  The supervisor starts the daemon, and stops it",
+        r"FAIL  Two claims on one GPU.*cuInit gave CUDA_ERROR_MPS_CONNECTION_FAILED",
         r"no CUDA-capable device is detected",
     ):
         assert re.search(line, output), f"{line}\n{output}"
