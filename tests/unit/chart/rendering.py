@@ -32,6 +32,24 @@ def notes(values=None, *flags):
         return find(_template(chart, values, flags, 3), "Notes")["text"]
 
 
+def settings():
+    """Each key of values.yaml as (path, whether it may be left empty, whether it is a section)."""
+    root = json.loads((CHART / "values.schema.json").read_text())
+
+    def resolved(schema):
+        return root["definitions"].get(schema.get("$ref", "").rpartition("/")[2], schema)
+
+    def walk(prefix, values, schema):
+        for key, value in values.items():
+            inner = resolved(schema["properties"][key])
+            is_section = inner.get("additionalProperties") is False
+            yield prefix + key, key not in schema.get("required", ()), is_section
+            if is_section:
+                yield from walk(f"{prefix}{key}.", value, inner)
+
+    return list(walk("", yaml.safe_load((CHART / "values.yaml").read_text()), root))
+
+
 def find(objects, kind, suffix=""):
     [found] = (
         it

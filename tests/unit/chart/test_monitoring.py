@@ -13,6 +13,7 @@ from dra_driver.models.gpu_node import GpuNodeStatus
 from kubelet_plugin.telemetry.calls import CallMetrics
 from kubelet_plugin.telemetry.node import NodeCollector
 from tests.rig.cluster.processes import CommandError, run
+from tests.rig.fetch.cache import CHECKOUT
 from tests.rig.fetch.prometheus import promtool
 from tests.unit.chart.rendering import find, pod_of, render
 
@@ -178,6 +179,14 @@ def test_every_metric_and_label_that_is_queried_is_exported(rules, queries):
 
         assert names, query
         assert labels - {"job", "node"} <= set().union(*(series[it] for it in names)), query
+
+
+def test_the_manual_lists_every_metric():
+    names = {re.sub(r"_(bucket|count|sum)$", "", it) for it in exported() if "created" not in it}
+
+    manual = (CHECKOUT / "docs/monitoring.md").read_text()
+
+    assert set(re.findall(r"`((?:gpu|nvidia)_dra_\w+)`", manual)) == names - {"up"}
 
 
 def test_a_pod_monitor_finds_each_service_and_sets_the_labels_that_are_queried(objects):

@@ -8,7 +8,7 @@ from dra_driver.models.gpu_node import ControllerStatus, GpuNodeStatus
 from dra_driver.removal import marks
 from kubelet_plugin.settings import read_settings as plugin_settings
 from tests.rig.cluster.processes import CommandError
-from tests.unit.chart.rendering import env_of, find, pod_of, render
+from tests.unit.chart.rendering import env_of, find, pod_of, render, settings
 
 
 @pytest.fixture(scope="module")
@@ -183,3 +183,16 @@ def test_no_hook_runs_at_an_install_an_upgrade_or_a_rollback(defaults):
     hooks = {it["metadata"].get("annotations", {}).get("helm.sh/hook") for it in defaults}
 
     assert hooks == {None, "test", "pre-delete", "post-delete"}
+
+
+def test_a_key_that_is_left_empty_is_harmless_or_named():
+    """Helm takes an empty key, such as a section whose lines are commented out, as a removal."""
+    optional = [(path, is_section) for path, is_optional, is_section in settings() if is_optional]
+    assert [path for path, is_section in optional if is_section] == []
+
+    objects = render({}, *(f"--set={path}=null" for path, _ in optional))
+
+    assert find(objects, "Deployment")["spec"]["replicas"] == 2
+    assert "<nil>" not in str(objects)
+    with pytest.raises(CommandError, match=r"(?s)schema.*missing property 'replicas'"):
+        render({"controller": {"replicas": None}})

@@ -1,3 +1,12 @@
+{{- /* As PodSettings.image_label in kubelet_plugin/mps/manifests.py. */}}
+{{- define "gpu-dra.imageLabel" -}}
+{{- $parts := list (include "gpu-dra.image" .) }}
+{{- range .Values.imagePullSecrets }}
+{{- $parts = append $parts .name }}
+{{- end }}
+{{- join "," $parts | sha256sum | trunc 16 }}
+{{- end }}
+
 {{- /* A plugin makes privileged pods. These policies keep it to the one in templates/. */}}
 {{- define "gpu-dra.admission.pluginDaemons" }}
 matchConstraints:
@@ -18,8 +27,11 @@ variables:
     expression: variables.spec.template.spec
   - name: container
     expression: variables.pod.containers[0]
-  - name: runsAsThePlugin
-    expression: {{ include "gpu-dra.admission.token" "pod-name" }}.startsWith('{{ include "gpu-dra.name" . }}-kubelet-plugin-')
+  - name: isLeftToTheNextPolicy
+    expression: >-
+      request.operation == 'CREATE' &&
+      {{ include "gpu-dra.admission.token" "pod-name" }}.startsWith('{{ include "gpu-dra.name" . }}-kubelet-plugin-') &&
+      object.metadata.?labels[?'dra-driver.internal/image'].orValue('') != '{{ include "gpu-dra.imageLabel" . }}'
 validations:
   - reason: Forbidden
     expression: >-
@@ -51,10 +63,9 @@ validations:
       !has(variables.container.envFrom) &&
       variables.container.?env.orValue([]).all(it, it.name == 'NVIDIA_VISIBLE_DEVICES' && !has(it.valueFrom))
     message: an MPS daemon may have no other account, no token, no claim, no variable of its own, and no volume but host paths
-  # The next policy judges a plugin that runs in the DaemonSet.
   - reason: Forbidden
     expression: >-
-      variables.isBudget || variables.runsAsThePlugin ||
+      variables.isBudget || variables.isLeftToTheNextPolicy ||
       variables.container.image == {{ include "gpu-dra.image" . | toJson }} &&
       variables.pod.?imagePullSecrets.orValue([]).all(it, it in {{ .Values.imagePullSecrets | default list | toJson }})
     message: an MPS daemon must have the image {{ include "gpu-dra.image" . }}, and no pull secret but the chart's
@@ -63,18 +74,23 @@ validations:
 {{- /*
 The parameter is the caller's own pod, so a plugin that a rollout has yet to replace keeps its
 image. A list of images made by `lookup` would be wrong after `helm rollback`, and under Argo CD.
+The API server tries every plugin's pod, so this policy skips a daemon labelled as up to date.
 */}}
 {{- define "gpu-dra.admission.pluginImage" }}
 paramKind: {apiVersion: v1, kind: Pod}
 matchConstraints:
+  namespaceSelector:
+    matchLabels:
+      kubernetes.io/metadata.name: {{ include "gpu-dra.namespace" . | quote }}
   objectSelector:
     matchExpressions:
       - {key: dra-driver.internal/daemon, operator: Exists}
+      - {key: dra-driver.internal/image, operator: NotIn, values: [{{ include "gpu-dra.imageLabel" . | quote }}]}
   resourceRules:
     - apiGroups: [apps]
       apiVersions: [v1]
       resources: [deployments]
-      operations: [CREATE, UPDATE]
+      operations: [CREATE]
 matchConditions:
   - name: from-this-pod
     expression: params != null && params.metadata.uid == {{ include "gpu-dra.admission.token" "pod-uid" }}

@@ -243,7 +243,7 @@ def test_through_an_upgrade_and_a_rollback_each_plugin_keeps_its_own_image(serve
 
     def check_once_enforced(image):
         wait_for(lambda: not old.refusal("POST", old.daemon(image)[0], api=outside), "the change")
-        wait_for(lambda: new.refusal("POST", new.daemon(old.image)[0]), "the new pod to count")
+        wait_for(lambda: new.refusal("POST", new.daemon("evil")[0]), "the new pod to count")
         assert old.refusal("POST", old.daemon()[0]) == new.refusal("POST", new.daemon()[0]) == ""
         assert f"must have the image {old.image}" in old.refusal("POST", old.daemon("evil")[0])
 
