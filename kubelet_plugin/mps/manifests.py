@@ -12,6 +12,7 @@ from dra_driver.node_state.mps_folders import DaemonFolders
 from kubelet_plugin.node.view import NodeView
 
 RECORD_ANNOTATION = f"{names.API_GROUP}/record"
+IMAGE_LABEL = f"{names.API_GROUP}/image"
 HASH_ANNOTATION = f"{names.API_GROUP}/spec-hash"
 
 _DRIVER_ROOT = "/driver-root"
@@ -39,6 +40,11 @@ class PodSettings:
     pull_secrets: tuple[str, ...] = ()
     service_account: str | None = None
     priority_class: str | None = None
+
+    @property
+    def image_label(self) -> str:
+        """Where it is the chart's, admission need not look for this plugin's pod."""
+        return hashlib.sha256(",".join((self.image, *self.pull_secrets)).encode()).hexdigest()[:16]
 
 
 class DaemonRecord(Stored):
@@ -81,6 +87,7 @@ def render_objects(
     labels = selector | {
         names.COMPONENT_LABEL: names.MPS_COMPONENT,
         names.NODE_LABEL: names.node_label_value(node.name),
+        IMAGE_LABEL: pod.image_label,
     }
     if launch.claim_uid:
         labels[names.CLAIM_UID_LABEL] = launch.claim_uid
