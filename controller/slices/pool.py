@@ -9,7 +9,7 @@ from controller.sharing.decision import Decision
 from controller.slices.devices import describe_device
 from controller.slices.features import DEVICE_FIELDS, Feature
 from controller.slices.partitions import SliceContent, pack, plan_partitions
-from controller.slices.placeholder import is_any_size, with_placeholder
+from controller.slices.placeholder import PLACEHOLDERS, is_any_size, with_placeholders
 from controller.slices.shares import describe_shares
 from dra_driver.kube.client import Json
 from dra_driver.models.gpu_node import GpuNodeStatus
@@ -127,10 +127,10 @@ def _split(devices: list[Json], decision: Decision) -> list[SliceContent]:
     # A claim that names no size gets a whole GPU before it takes all of a shared one.
     devices = sorted(devices, key=is_any_size)
     size = _MAX_DEVICES_WITH_TAINTS if any("taints" in it for it in devices) else _MAX_DEVICES
-    size -= decision.needs_placeholder
+    size -= PLACEHOLDERS if decision.needs_placeholder else 0
     groups = [tuple(devices[start : start + size]) for start in range(0, len(devices), size)]
     if decision.needs_placeholder:
-        groups = [with_placeholder(group, index) for index, group in enumerate(groups)]
+        groups = [with_placeholders(group, index) for index, group in enumerate(groups)]
     return [SliceContent(group) for group in groups]
 
 

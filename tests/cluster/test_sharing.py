@@ -111,6 +111,18 @@ def test_a_full_gpu_keeps_no_other_device_of_its_node_from_claims(cluster):
     cluster.wait_for_warning("late", "cannot allocate all claims")
 
 
+def test_two_shares_of_a_lone_gpu_crash_no_scheduler_and_add_up(cluster):
+    """kubernetes/kubernetes#133705"""
+    cluster.install({"sharingPolicies": [ANY_SIZE]})
+    cluster.add_node()
+    twice = request(count=2, capacity={"requests": {"memory": "1Gi", "compute": 5}})
+
+    cluster.apply(claim("twice", requests=[twice]), pod("twice", "twice"))
+
+    cluster.wait_for_pod("twice")
+    assert limits(cluster, "twice") == ("10", "0=2048M")
+
+
 @pytest.mark.parametrize("k8s", ["1.33"])
 def test_equal_parts_need_no_gate_and_any_size_says_that_it_does(cluster):
     classed = QUARTERS | {"devices": [0, 1], "deviceClassName": "quarter.example.com"}

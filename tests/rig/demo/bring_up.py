@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from dra_driver.names import PLUGIN_COMPONENT
+from dra_driver.names import PLACEHOLDER, PLUGIN_COMPONENT
 from tests.rig.cluster.cluster import DRIVER_NAMESPACE, RELEASE, Cluster
 from tests.rig.cluster.waiting import wait_for
 from tests.rig.demo.console import DemoError, say, step, table
@@ -94,10 +94,12 @@ def install(cluster, node, options):
     step("The controller has published the node's devices")
     _show(cluster, "resourceslices")
     print()
-    rows = list(map(_device_row, devices.items()))
+    rows = [_device_row(it) for it in devices.items() if not it[0].startswith(PLACEHOLDER)]
     table([("DEVICE", "TYPE", "PRODUCT", "MEMORY", "SHARING"), *rows[:_MOST_ROWS]])
     if len(rows) > _MOST_ROWS:
         say(f"and {len(rows) - _MOST_ROWS} more")
+    if len(rows) < len(devices):
+        say("and placeholders that work round a fault in 1.34's scheduler; see docs/sharing.md")
 
 
 def _show(cluster, *what):
@@ -115,4 +117,4 @@ def _device_row(item):
     facts = {key: next(iter(value.values())) for key, value in device["attributes"].items()}
     kind = " ".join(facts[key] for key in ("type", "profile") if key in facts)
     memory = device["capacity"]["memory"]["value"]
-    return name, kind, facts.get("productName", ""), memory, facts.get("sharingStrategy", "")
+    return name, kind, facts.get("productName", ""), memory, facts["sharingStrategy"]

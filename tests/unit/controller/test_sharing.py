@@ -170,16 +170,15 @@ def test_a_fault_marks_every_part_of_its_gpu():
     assert list(pool.offer(SLICED, gates=False)) == ["gpu-1-ts-1-of-2", "gpu-1-ts-2-of-2"]
 
 
-def test_only_kubernetes_1_34_gets_a_placeholder_and_only_beside_a_second_device():
+def test_only_kubernetes_1_34_gets_placeholders_and_only_before_any_size_devices():
     fault = Feature.ROOM_CHECK_FIXED
     pool = Pool(*map(a100, range(130)))
 
     pool.offer(ANY_SIZE, lacking=fault)
 
     firsts = [(len(it.devices), it.devices[0]["name"]) for it in pool.slices]
-    assert firsts == [(128, "placeholder-0"), (4, "placeholder-1")]
+    assert firsts == [(128, "placeholder-0"), (66, "placeholder-32")]
     assert len(pool.offer(ANY_SIZE)) == 130
-    assert list(Pool().offer(ANY_SIZE, lacking=fault)) == ["gpu-0-mps"]
     assert len(Pool().offer(QUARTERS, lacking=fault)) == 4
 
 

@@ -80,10 +80,13 @@ class Container:
         """Map the PID of each process, as this machine sees it, to its command line."""
         found = {}
         with contextlib.suppress(OSError, TypeError):
-            ours = f"mnt:[{os.fstat(self._namespace).st_ino}]"
+            ours = {f"mnt:[{os.fstat(self._namespace).st_ino}]"}
+            if self._launcher.poll() is None:  # The supervisor moves to a namespace of its own.
+                with contextlib.suppress(OSError):
+                    ours.add(os.readlink(f"/proc/{self.pid}/ns/mnt"))
             for pid in filter(str.isdigit, os.listdir("/proc")):
                 with contextlib.suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/ns/mnt") == ours:
+                    if os.readlink(f"/proc/{pid}/ns/mnt") in ours:
                         command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
                         found[int(pid)] = command.split("\0")[:-1]
         return found
