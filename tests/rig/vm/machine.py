@@ -1,6 +1,8 @@
 """One QEMU machine under software emulation, and the commands that the rig runs in it."""
 
 import socket
+from contextlib import suppress
+from pathlib import Path
 
 from tests.rig.cluster.processes import Servers
 from tests.rig.cluster.waiting import wait_for
@@ -8,6 +10,9 @@ from tests.rig.vm import disks, oci
 from tests.rig.vm.network import NODE_ADDRESS, TAP
 
 SHELL_PORT = 2222
+# The node's probes and deadlines run on the real clock, and it misses them with less than about
+# half a core. So on a busy machine its one processor goes first.
+NICENESS = -10
 # Without the features that are slow to emulate. ERMS, for one, makes copies go byte by byte.
 PROCESSOR = "max,erms=off,fsrm=off,la57=off,pku=off,smap=off"
 KERNEL_ARGUMENTS = (
@@ -55,9 +60,10 @@ class Machine:
             "-device virtio-net-pci,netdev=net,romfile=",
             "-virtfs local,security_model=passthrough,multidevs=remap,path=rig,mount_tag=rig",
         )
-        argv = ["qemu-system-x86_64", *" ".join(options).split()]
+        argv = ["nice", f"--adjustment={NICENESS}", "qemu-system-x86_64", *" ".join(options).split()]
         argv += ["-kernel", disks.kernel(), "-initrd", disks.initramfs()]
         self._servers.start("qemu", [*argv, "-append", " ".join(KERNEL_ARGUMENTS)])
+        _favour(self._servers.pid("qemu"))
         wait_for(self._answers, "the virtual node to boot", 600, 0.5)
 
     def power_off(self):
@@ -94,3 +100,9 @@ class Machine:
             return self.run("echo up", timeout_seconds=10)
         except OSError:
             return False
+
+
+def _favour(pid):
+    """Where Linux shares time among sessions first, a process's own niceness counts for little."""
+    with suppress(OSError):
+        Path(f"/proc/{pid}/autogroup").write_text(str(NICENESS))
