@@ -2,3 +2,5 @@
 nvidiaCDIHookPath: /system/bin/nvidia-cdi-hook
 sharingPolicies:
   - {name: any-size, devices: [2], strategy: MPS, deviceClassName: shared-gpu}
+tests:
+  gpuPod: {enabled: true}

@@ -60,7 +60,12 @@ class Machine:
             "-device virtio-net-pci,netdev=net,romfile=",
             "-virtfs local,security_model=passthrough,multidevs=remap,path=rig,mount_tag=rig",
         )
-        argv = ["nice", f"--adjustment={NICENESS}", "qemu-system-x86_64", *" ".join(options).split()]
+        argv = [
+            "nice",
+            f"--adjustment={NICENESS}",
+            "qemu-system-x86_64",
+            *" ".join(options).split(),
+        ]
         argv += ["-kernel", disks.kernel(), "-initrd", disks.initramfs()]
         self._servers.start("qemu", [*argv, "-append", " ".join(KERNEL_ARGUMENTS)])
         _favour(self._servers.pid("qemu"))
