@@ -101,7 +101,7 @@ validations:
   - reason: Forbidden
     expression: >-
       object.spec.template.spec.containers.all(it, it.image in variables.images) &&
-      object.spec.template.spec.?imagePullSecrets.orValue([]).all(it, it in params.spec.?imagePullSecrets.orValue([]))
+      object.spec.template.spec.?imagePullSecrets.orValue([]).all(it, dyn(it) in params.spec.?imagePullSecrets.orValue([]))
     messageExpression: >-
       'an MPS daemon must have the image ' + variables.images.join() + ", and no pull secret but its plugin's"
 {{- end }}

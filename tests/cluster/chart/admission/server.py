@@ -12,14 +12,22 @@ class Server:
         self.plane, self.api = plane, plane.api
         for name in (DRIVER_NAMESPACE, NVIDIAS_NAMESPACE, "default"):
             plane.create_namespace(name, privileged=True)
+        self._values = None
         self.install()
 
     def install(self, **values):
         """The API server takes a moment more to enforce a policy."""
         # With no controller manager, a quota never gets a status, and then admits no pod.
         values = {"resourceQuota": {"enabled": False}} | values
+        if values == self._values:
+            return
+        self._values = values
         arguments = ("--install", "--reset-values", RELEASE, CHART, "--values=-")
         self.plane.helm("upgrade", *arguments, "-n", DRIVER_NAMESPACE, input=json.dumps(values))
+
+    def roll_back(self):
+        self._values = None
+        self.plane.helm("rollback", RELEASE, "-n", DRIVER_NAMESPACE)
 
     def converted(self, manifest):
         return converted(manifest, self.api.api_version("resourceclaims"))

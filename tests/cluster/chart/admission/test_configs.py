@@ -91,6 +91,7 @@ def misplaced_fields(count=100):
 
 @pytest.fixture(autouse=True)
 def enforced(server):
+    server.install()
     wait_for(lambda: policy_says(server, BAD), "the policy to be enforced")
 
 
@@ -169,7 +170,7 @@ def test_the_most_configs_that_a_claim_can_hold_are_within_the_cost_limit(server
 
 def test_what_is_older_than_the_policy_can_still_be_edited_and_nvidias_kind_can_be_let_in(server):
     vfio = config("VfioDeviceConfig") | {"iommu": {}}
-    assert policy_says(server, vfio)
+    wait_for(lambda: policy_says(server, vfio), "the default policy")
     server.install(admission={"configs": {"enabled": False}})
     wait_for(lambda: not policy_says(server, BAD), "the policy to be lifted")
     old_claim, old_class = (

@@ -35,11 +35,12 @@ class Plugin:
         workload = server.api.get("daemonsets", DAEMON_SET, DRIVER_NAMESPACE)
         self.image = pod_of(workload)["containers"][0]["image"]
         self.pod = create_pod(server, workload, self.name)
-        self.api = self.client(boundObjectRef={"kind": "Pod", "name": self.pod["metadata"]["name"]})
+        self.api = self.client(self.pod)
 
-    def client(self, **spec):
-        plane = self.server.plane
-        token = plane.service_account_token(DRIVER_NAMESPACE, ACCOUNT, **spec)
+    def client(self, bound_to=None):
+        plane, account = self.server.plane, self.pod["spec"]["serviceAccountName"]
+        reference = bound_to and {"kind": bound_to["kind"], "name": bound_to["metadata"]["name"]}
+        token = plane.service_account_token(DRIVER_NAMESPACE, account, boundObjectRef=reference)
         return Api(plane.url, plane.ca_file, token)
 
     def refusal(self, method, manifest, **options):
@@ -59,7 +60,10 @@ class Plugin:
         record = DaemonRecord(daemon=daemon, boot_id="boot")
         launch = Launch(record=record, claim_uid=None, driver_root="/opt/nvidia")
         pod = PodSettings(
-            namespace=DRIVER_NAMESPACE, image=image or self.image, service_account=ACCOUNT
+            namespace=DRIVER_NAMESPACE,
+            image=image or self.image,
+            service_account=ACCOUNT,
+            pull_secrets=tuple(it["name"] for it in self.pod["spec"].get("imagePullSecrets", ())),
         )
         return render_objects(launch, MpsFolders(Path("/plugin")).of(daemon.id), self.node, pod)
 
@@ -76,7 +80,7 @@ def create_pod(server, workload, node_name):
     return server.api.create(pod, DRIVER_NAMESPACE)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def plugins(server):
     server.install(takeover={"namespace": NVIDIAS_NAMESPACE})
     mine, other = Plugin(server), Plugin(server)
@@ -226,9 +230,9 @@ def test_in_a_claims_status_it_changes_only_the_entries_of_its_own_gpus(server, 
         assert DENIED in refusal(mine, **changes)
 
 
-def test_outside_a_pod_it_is_held_to_the_node_that_its_token_is_bound_to(plugins):
+def test_outside_a_pod_it_is_held_to_the_node_that_its_token_is_bound_to(server, plugins):
     mine, other = plugins
-    bound = mine.client(boundObjectRef={"kind": "Node", "name": mine.name})
+    bound = mine.client(server.api.get("nodes", mine.name))
 
     assert mine.refusal("POST", other.daemon("local")[0], api=mine.client()) == ""
     for manifest in (mine.gpu_node(), *mine.daemon()):
@@ -239,16 +243,36 @@ def test_outside_a_pod_it_is_held_to_the_node_that_its_token_is_bound_to(plugins
 
 def test_through_an_upgrade_and_a_rollback_each_plugin_keeps_its_own_image(server, plugins):
     old, _ = plugins
-    outside = old.client(boundObjectRef={"kind": "Node", "name": old.name})
+    outside = old.client(server.api.get("nodes", old.name))
 
-    def check_once_enforced(image):
-        wait_for(lambda: not old.refusal("POST", old.daemon(image)[0], api=outside), "the change")
+    def made_by(plugin):
+        """For the old plugin's node."""
+        twin = copy.copy(plugin)
+        twin.node = old.node
+        return twin.daemon()[0]
+
+    def check_once_enforced(current):
+        wait_for(lambda: not old.refusal("POST", made_by(current), api=outside), "the change")
         wait_for(lambda: new.refusal("POST", new.daemon("evil")[0]), "the new pod to count")
         assert old.refusal("POST", old.daemon()[0]) == new.refusal("POST", new.daemon()[0]) == ""
         assert f"must have the image {old.image}" in old.refusal("POST", old.daemon("evil")[0])
 
-    server.install(image={"tag": "next"}, takeover={"namespace": NVIDIAS_NAMESPACE})
+    server.install(image={"tag": "next"}, imagePullSecrets=[{"name": "next"}])
     new = Plugin(server)
-    check_once_enforced(new.image)
-    server.plane.helm("rollback", "gpu-dra-driver", "-n", DRIVER_NAMESPACE)
-    check_once_enforced(old.image)
+    check_once_enforced(new)
+    server.roll_back()
+    check_once_enforced(old)
+
+
+def test_with_one_account_for_both_services_the_controller_is_told_by_its_pod(server):
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "both"}}
+    server.api.create(account, DRIVER_NAMESPACE)
+    server.install(serviceAccount={"create": False, "name": "both"})
+    plugin = Plugin(server)
+    workload = server.api.get("deployments", "gpu-dra-driver-controller", DRIVER_NAMESPACE)
+    controller = plugin.client(create_pod(server, workload, plugin.name))
+    stored = server.api.create(Plugin(server).gpu_node())
+
+    wait_for(lambda: DENIED in plugin.refusal("PUT", stored), "the policy to name the account")
+
+    assert plugin.refusal("PUT", stored, api=controller) == ""
