@@ -6,6 +6,7 @@ from controller.settings import read_settings as controller_settings
 from dra_driver import __version__, names
 from dra_driver.models.gpu_node import ControllerStatus, GpuNodeStatus
 from dra_driver.removal import marks
+from kubelet_plugin.mps.manifests import IMAGE_LABEL, PodSettings
 from kubelet_plugin.settings import read_settings as plugin_settings
 from tests.rig.cluster.processes import CommandError
 from tests.unit.chart.rendering import env_of, find, pod_of, render, settings
@@ -196,3 +197,13 @@ def test_a_key_that_is_left_empty_is_harmless_or_named():
     assert "<nil>" not in str(objects)
     with pytest.raises(CommandError, match=r"(?s)schema.*missing property 'replicas'"):
         render({"controller": {"replicas": None}})
+
+
+def test_an_up_to_date_daemon_skips_the_policy_that_reads_every_plugins_pod():
+    objects = render({"image": {"tag": "t"}, "imagePullSecrets": [{"name": "a"}, {"name": "b"}]})
+    pod = PodSettings(namespace="gpu", image="gpu-dra-driver:t", pull_secrets=("a", "b"))
+
+    policy = find(objects, "ValidatingAdmissionPolicy", "plugin-image")
+
+    skipped = {"key": IMAGE_LABEL, "operator": "NotIn", "values": [pod.image_label]}
+    assert skipped in policy["spec"]["matchConstraints"]["objectSelector"]["matchExpressions"]
