@@ -32,7 +32,8 @@ def main():
                 for _ in soak.run(options.cycles):
                     print(_progress(soak, time.monotonic() - start), flush=True)
             except (SoakFailure, TimeoutError) as failure:
-                print(cluster.report(), *bench.log().splitlines()[-60:], sep="\n")
+                unusual = [line for line in bench.log().splitlines() if '"info"' not in line]
+                print(*unusual[-40:], cluster.kubectl("get", "pods", "-A").stdout, sep="\n")
                 sys.exit(f"Failed: {failure}")
             finally:
                 _summarise(soak)

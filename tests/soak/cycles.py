@@ -28,6 +28,7 @@ _PASSING = {
     "DeviceInUse",
     "DriverBeingRead",
     "GpuSettingFailed",
+    "MpsPodNotReady",
     "rpc error",
 }
 
