@@ -9,7 +9,7 @@ from typing import Any
 from dra_driver.cel.values import Domains, Quantity, Semver
 from dra_driver.inspection.cluster.taints import Json, Taint, read_taints
 from dra_driver.models.quantity import parse_quantity
-from dra_driver.names import DRIVER_NAME
+from dra_driver.names import DRIVER_NAME, PLACEHOLDER
 
 CounterName = tuple[str, str]  # the set, and the counter in it
 
@@ -74,9 +74,9 @@ class Pool:
     """One node's devices, by name, in the order in which the scheduler tries them."""
 
     generation: int = 0
-    missing_slices: int = 0
     offers: dict[str, Offer] = field(default_factory=dict)
     counters: dict[CounterName, int] = field(default_factory=dict)
+    placeholder: Offer | None = None  # one of the devices that are no GPU
 
 
 def read_pools(slices: Iterable[Json]) -> dict[str, Pool]:
@@ -85,10 +85,13 @@ def read_pools(slices: Iterable[Json]) -> dict[str, Pool]:
     for spec in (each["spec"] for each in slices):
         node, generation = spec["pool"]["name"], spec["pool"]["generation"]
         if node not in pools or pools[node].generation < generation:
-            pools[node] = Pool(generation, spec["pool"]["resourceSliceCount"])
+            pools[node] = Pool(generation)
         if (pool := pools[node]).generation == generation:
-            pool.missing_slices -= 1
-            pool.offers |= {it["name"]: _read_offer(node, it) for it in spec.get("devices") or ()}
+            for device in spec.get("devices") or ():
+                if not device["name"].startswith(PLACEHOLDER):
+                    pool.offers[device["name"]] = _read_offer(node, device)
+                elif pool.placeholder is None:
+                    pool.placeholder = _read_offer(node, device)
             pool.counters |= _read_counters(spec.get("sharedCounters"), "name")
     return pools
 

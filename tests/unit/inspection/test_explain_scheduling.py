@@ -37,7 +37,7 @@ def the_cause(world, reason):
 
 
 def test_not_enough_memory_names_who_holds_it(world):
-    world.add_node("a", status_of(a100()), ANY_SIZE)
+    world.add_node("a", status_of(a100()), ANY_SIZE, lacks=["1.35"])
     world.hold_share("chat", "10Gi", 25)
     world.hold_share("embed", "20Gi", 50, namespace="search")
     world.wait(share(memory="12Gi", compute=25), message="0/1 nodes. preemption: none")
@@ -119,6 +119,14 @@ def test_the_clause_that_fails_is_named(world, where, reason, words):
     world.wait(request(where=where))
 
     assert words in the_cause(world, reason)
+
+
+def test_a_class_that_lets_placeholders_through(world):
+    world.add_class("a100", f"{OURS}.productName.contains('A100')")
+    world.add_node("a", status_of(a100()), ANY_SIZE, lacks=["1.35"])
+    world.wait(request(device_class="a100"))
+
+    assert "class a100 does not rule out placeholder-0" in the_cause(world, "SelectorError")
 
 
 def test_a_selector_that_cannot_be_evaluated_is_not_blamed(world):

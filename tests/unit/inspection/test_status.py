@@ -77,7 +77,11 @@ def gpus(world, *arguments):
 
 @pytest.mark.parametrize(
     ("version", "options"),
-    [("v1", {"counters_apart": True}), ("v1beta2", {}), ("v1beta1", {"use_taints": False})],
+    [
+        ("v1", {"counters_apart": True}),
+        ("v1beta2", {"lacks": ["1.35"]}),
+        ("v1beta1", {"use_taints": False}),
+    ],
 )
 def test_every_kind_of_device_reads_the_same_in_every_version(version, options):
     assert every_kind(version, **options).text("status") == EVERY_KIND

@@ -21,6 +21,7 @@ from dra_driver.inspection.explain.view import Finding, finding, passed_on
 from dra_driver.inspection.reasons import InspectionReason as Reason
 from dra_driver.inspection.wording import listed
 from dra_driver.models.shapes import parse_name
+from dra_driver.names import DRIVER_NAME
 from dra_driver.problems import Problem
 
 _Selections = Sequence[Sequence[Selection]]  # for each request, one for each choice
@@ -83,7 +84,8 @@ def _on_the_nodes(
     excluded = {name: cause for name in case.hosts if (cause := exclusion(case, name))}
     allowed = [host for name, host in case.hosts.items() if name not in excluded]
     unmatched = [choices for choices in selections if not any(it.matches for it in choices)]
-    if errors := [it for each in every for it in each.errors(host.name for host in allowed)]:
+    errors = [it for each in every for it in each.errors(host.name for host in allowed)]
+    if errors := errors or list(_too_wide(every, allowed)):
         yield from errors
     elif unmatched:
         wanting = [selection for choices in unmatched for selection in choices]
@@ -97,6 +99,18 @@ def _on_the_nodes(
     else:
         yield from _by_node(case, selections, excluded)
     yield from (doubt for selection in every for doubt in selection.doubts())
+
+
+def _too_wide(selections: list[Selection], hosts: list[GpuHost]) -> Iterator[Finding]:
+    placeholders = (host.pool.placeholder for host in hosts if host.pool)
+    if placeholder := next(filter(None, placeholders), None):
+        for selection in (each for each in selections if each.takes(placeholder)):
+            yield finding(
+                Reason.SELECTOR_ERROR,
+                f"class {selection.device_class.name} does not rule out {placeholder.name} of "
+                f"{placeholder.node}, which is no GPU and has no attribute but its type",
+                f"begin its selector with `device.attributes['{DRIVER_NAME}'].type == 'gpu' &&`",
+            )
 
 
 def _by_node(

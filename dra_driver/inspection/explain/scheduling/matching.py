@@ -54,6 +54,13 @@ class Selection:
         passed = self.matches or self._too_small or self._errors
         return not passed and all(clause.of_class for clause in self._fallen)
 
+    def takes(self, placeholder: Offer) -> bool:
+        """Whether the class lets it through, to be allocated or to make a selector fail."""
+        trial = Selection(
+            Request(claim="", name="", class_name=""), self.device_class, [placeholder]
+        )
+        return not trial.class_is_empty
+
     def might_match(self, device: Device) -> bool:
         """For a device that is not on offer, whose attributes are known only in part."""
         known = {
