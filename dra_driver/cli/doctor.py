@@ -36,6 +36,7 @@ def doctor(
         _location(driver_root),
         alt_proc_devices=os.environ.get("ALT_PROC_DEVICES") or None,
         wants_mps="mpssupport=false" not in _feature_gates(),
+        carves="dynamicmig=true" in _feature_gates(),
     )
     if as_json:
         print(json.dumps(report.to_json(), indent=2))
@@ -53,7 +54,7 @@ def _location(driver_root: Path | None) -> DriverLocation:
     if driver_root is not None:
         folder = Path(os.path.abspath(driver_root))
         return DriverLocation(host_root, PurePosixPath(folder), folder)
-    configured = _path_from("NVIDIA_DRIVER_ROOT")
+    configured = _path_from("NVIDIA_DRIVER_ROOT") or _path_from("HOST_DRIVER_ROOT")
     root = PurePosixPath(configured) if configured else None
     return DriverLocation(host_root, root, _path_from("DRIVER_ROOT_CTR_PATH"))
 

@@ -44,6 +44,8 @@ def find_setup(documents: Sequence[Document], default_name: str | None = None) -
     if root is None:
         text = "no config of the device plugin is in here"
         first = documents[0].root
+        if kinds := dict.fromkeys(quoted(each.kind) for each in documents if each.kind):
+            text += f", among objects of kind {', '.join(kinds)}"
         raise FileError(first.source, 0, ConversionReason.NOT_FOUND, text, NOT_FOUND_REMEDY)
     used = [*bare, config_map, *(each.root for each, _ in charts)]
     remarks = [_skipped(each) for each in documents if each.root not in used]

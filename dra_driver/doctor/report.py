@@ -16,6 +16,7 @@ from dra_driver.driver_root import (
     locate_driver,
 )
 from dra_driver.models.inventory import Inventory
+from dra_driver.nvml.reasons import NvmlReason
 from dra_driver.nvml.session import read_inventory
 from dra_driver.problems import Problem, ProblemError
 from dra_driver.supervisor.daemon import failures
@@ -46,7 +47,11 @@ class Report:
 
 
 def examine(
-    location: DriverLocation, *, alt_proc_devices: str | None = None, wants_mps: bool = True
+    location: DriverLocation,
+    *,
+    alt_proc_devices: str | None = None,
+    wants_mps: bool = True,
+    carves: bool = False,
 ) -> Report:
     problems: list[Problem] = []
     files: DriverFiles | None
@@ -59,7 +64,10 @@ def examine(
     else:
         with _noting(problems):
             inventory, of_gpus = read_inventory(files, location.host_root)
-            problems += of_gpus
+            # A GPU that is carved on demand has no MIG device while it is idle.
+            problems += [
+                it for it in of_gpus if not carves or it.reason != NvmlReason.NO_MIG_DEVICES
+            ]
             # Only with NVML running, since without the main module this is a mere symptom.
             problems += Kernel(location.host_root, alt_proc_devices).problems(files)
     if files:

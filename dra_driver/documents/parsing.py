@@ -83,7 +83,13 @@ def _yaml_events(text: str, first_line: int) -> Iterator[_Event]:
 
 
 def _hint(text: str, index: int) -> str:
-    line = "".join(text.split("\n")[index : index + 1])
+    before, line = ["", "", *text.split("\n")[: index + 1]][-2:]
+    if line.lstrip().startswith("```"):
+        return " (remove the Markdown fence)"
+    if re.search(r"(?m)^\s*/[/*]", "\n".join(text.split("\n")[: index + 1])):
+        return " (a comment begins with #, and JSON has none)"
+    if ":\xa0" in before + line:
+        return " (a non-breaking space follows a colon)"
     if re.match(r" *\t", line):
         return " (the line is indented with a tab)"
     if re.match(r" *\xa0", line):

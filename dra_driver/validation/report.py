@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dra_driver.documents.reader import Document, read_file
+from dra_driver.documents.reader import Document, read_file, source_name
 from dra_driver.documents.reasons import FileError
 from dra_driver.documents.remarks import Remark, in_file_order, repeated_keys
 from dra_driver.validation.api.objects import check_object, check_type, intended_kind
@@ -25,9 +25,12 @@ def check_files(names: Iterable[str]) -> Report:
     """A file that cannot be read is one error, and what came before in it is still checked."""
     documents, unreadable = [], []
     for name in names:
+        before = len(documents)
         try:
             for document in read_file(name):
                 documents.append(document)
+            if len(documents) == before:  # as when the command that feeds a pipe has failed
+                unreadable.append(Remark(source_name(name), 0, "warning", "", "it is empty"))
         except FileError as error:
             unreadable.append(Remark.of(error))
     report = check_documents(documents)

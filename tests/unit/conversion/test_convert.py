@@ -241,7 +241,7 @@ sharing:
     ("given", "words"),
     [
         ("", "<stdin>: error: DevicePluginConfigNotFound: it is empty"),
-        ({"kind": "Pod"}, "DevicePluginConfigNotFound"),
+        ({"kind": "configmap"}, 'is in here, among objects of kind "configmap"'),
         ({"config": {"name": "elsewhere"}}, 'ConfigMap "elsewhere", which was not given'),
         ({"config": {"default": "tw", "map": texts({"two": config()})}}, "did you mean two?"),
         (config({"gpu": "4"}), 'replicas is "4", but must be a whole number'),

@@ -172,6 +172,28 @@ def test_one_bad_gpu_is_named(node, gpus):
     assert reasons(doctor()) == ["GpuUnreadable"]
 
 
+def test_a_missing_uvm_module_is_reported_as_the_plugin_reports_it(node, monkeypatch):
+    install_driver("gke-ubuntu", node)
+    devices = node / "proc/devices"
+    (node / "other-devices").write_text(devices.read_text())
+    devices.write_text(devices.read_text().replace("509 nvidia-uvm\n", ""))
+    monkeypatch.setattr("socket.if_nametoindex", lambda name: 0)  # spares this machine's kernel
+
+    (problem,) = doctor()["problems"]
+
+    assert problem["reason"] == "UvmModuleNotLoaded"
+    assert "modprobe nvidia-uvm" in problem["remedy"]
+    assert reasons(doctor(ALT_PROC_DEVICES="/other-devices")) == []
+
+
+def test_an_uncarved_gpu_is_a_problem_only_without_dynamic_mig(node, gpus):
+    install_driver("gke-ubuntu", node)
+    gpus.set_mig(1, [])
+
+    assert reasons(doctor()) == ["NoMigDevices"]
+    assert reasons(doctor(FEATURE_GATES="DynamicMIG=true,")) == []
+
+
 def test_the_trial_daemon_leaves_the_callers_pipe_folder_alone_and_is_gone(node, tmp_path):
     install_driver("gke-ubuntu", node)
     program, record = node / "opt/nvidia/bin" / CONTROL, tmp_path / "record"

@@ -117,6 +117,9 @@ def test_an_embedded_document_has_the_lines_of_the_file_or_else_that_of_its_key(
     ("text", "line", "words"),
     [
         ("a:\n\tb: 1\n", 2, "indented with a tab"),
+        ("```yaml\na: 1\n```\n", 1, "Markdown fence"),
+        ("a:\xa01\nb: 2\n", 2, "non-breaking space follows a colon"),
+        ('// saved\n{\n  "a": 1\n}\n', 3, "JSON has none"),
         ("a: 1\nb: [1, 2\nc: 3\n", 3, "begins on line 2"),
         ("a: 1\nb: {{ .Values.b }}\n", 2, "Helm template"),
         ("a: &x 1\n---\nb: *x\n", 3, "no such anchor"),

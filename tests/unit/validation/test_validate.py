@@ -271,3 +271,9 @@ def test_any_expression_gets_at_most_one_error(tokens):
     found = remarks(claim(selectors=selecting("".join(tokens))))
 
     assert sum(remark.startswith("error") for remark in found) <= 1
+
+
+def test_empty_input_is_not_passed_in_silence():
+    code, lines = run("-", given="# nothing\n---\n")
+
+    assert (code, lines[0]) == (0, "<stdin>: warning: it is empty")
