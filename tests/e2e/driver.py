@@ -93,6 +93,7 @@ class Driver:
             device["name"]: device["attributes"]["uuid"]["string"]
             for each in self.slices()
             for device in each["spec"].get("devices", ())
+            if not device["name"].startswith(names.PLACEHOLDER)
         }
 
     def offered_uuids(self):
