@@ -8,11 +8,14 @@ import pytest
 from tests.rig.cluster.cluster import Cluster
 
 # One has device taints, so that both ways of marking a fault are covered.
-GATES = {
-    "1.33": {"DRAPartitionableDevices": True, "DRADeviceTaints": True},
-    "1.34": {"DRAPartitionableDevices": True, "ResourceHealthStatus": True},
+OPTIONS = {
+    "1.33": {
+        "feature_gates": {"DRAPartitionableDevices": True, "DRADeviceTaints": True},
+        "runtime_config": {"resource.k8s.io/v1alpha3": True},
+    },
+    "1.34": {"feature_gates": {"DRAPartitionableDevices": True, "ResourceHealthStatus": True}},
 }
-VALUES = {"featureGates": {"DynamicMIG": True}, "health": {"holdDownSeconds": 1}}
+VALUES = {"featureGates": {"DynamicMIG": True}, "health": {"holdDownSeconds": 3600}}
 
 
 class CarvingCluster(Cluster):
@@ -25,6 +28,4 @@ class CarvingCluster(Cluster):
 @pytest.fixture(scope="module")
 def shared_clusters(needs_root):
     with contextlib.ExitStack() as stack:
-        yield functools.cache(
-            lambda k8s: stack.enter_context(CarvingCluster(k8s, feature_gates=GATES[k8s]))
-        )
+        yield functools.cache(lambda k8s: stack.enter_context(CarvingCluster(k8s, **OPTIONS[k8s])))

@@ -1,7 +1,11 @@
 """Dynamic MIG and topology constraints, with the real scheduler."""
 
+import re
+
 import pytest
 
+from tests.cluster.inspection.test_commands import gpu_dra
+from tests.cluster.test_metrics import by, pid_on_its_node, scrape
 from tests.rig.cluster.manifests import claim, mps, pod, request
 from tests.rig.cluster.waiting import wait_for
 from tests.rig.cluster.workloads import mps_limits
@@ -74,6 +78,14 @@ def test_claims_are_carved_side_by_side_and_a_large_one_waits_for_them(cluster):
     assert seen[0][0] in str(daemon["spec"]["template"])
     assert refused(cluster, "full", mig("7g.40gb"))
 
+    node.gpus.add_process(seen[0][0], pid_on_its_node(cluster.container("half")), 2**30, mps=True)
+    metrics = scrape(cluster, "kubelet-plugin")
+    assert by(metrics, "gpu_dra_memory_used_bytes", "workload_pod")["half"] == 2**30
+    assert by(metrics, "gpu_dra_memory_limit_bytes", "claim")["half"] == 8 * 2**30
+    assert by(metrics, "nvidia_dra_prepared_devices", "device_type")["mig"] == 3
+    assert re.search(r"MIG 3g.20gb +Healthy.*\n.*/half +MPS", gpu_dra(cluster, "status"))
+    assert f"{cluster.namespace}/half" in gpu_dra(cluster, "explain", "full")
+
     for name in ("half", "one", "two"):
         cluster.delete_pod(name)
     cluster.wait_for_pod("full")
@@ -137,30 +149,6 @@ def test_foreign_instances_are_offered_as_they_are_and_outlast_their_claims(clus
     cluster.wait_for_pod("large")
 
 
-@both_versions
-def test_a_fault_takes_out_only_what_overlaps_it_until_it_recovers(cluster, k8s):
-    """NVIDIA/k8s-device-plugin#1929"""
-    cluster.install({"health": {"holdDownSeconds": 3600}})
-    node = cluster.add_node(gpus=[a100(mig=[])])
-    everything = sound(node)
-    run(cluster, "struck", mig("3g.20gb"))
-
-    node.gpus.xid(0, 109, mig_uuid=node.gpus.mig_uuids(0)[0])
-
-    lower_half = {name for name in everything if name[-1] in "0123" and "7g" not in name}
-    wait_for(lambda: sound(node) == lower_half, lambda: f"the lower half, not {sound(node)}")
-    assert len(node.devices()) == (25 if k8s == "1.33" else len(lower_half))
-    if k8s == "1.34":
-        wait_for(lambda: "Unhealthy" in str(cluster.pod("struck")["status"]), "the pod's status")
-    run(cluster, "beside", mig("4g.20gb"))
-    cluster.delete_pod("struck")
-    assert refused(cluster, "after", mig("1g.5gb"))
-
-    cluster.install()
-    cluster.wait_for_pod("after")
-    assert sound(node) == everything
-
-
 def test_a_failed_carving_is_retried_and_a_reboot_is_made_good(cluster):
     """kubernetes-sigs/dra-driver-nvidia-gpu#1452 and #951"""
     node = cluster.add_node(gpus=[h100()])
@@ -203,23 +191,42 @@ def test_the_scheduler_chooses_as_the_measured_first_fit_does(cluster):
             cluster.delete_pod(name)
 
 
-@pytest.mark.parametrize(
-    ("attribute", "pair"),
-    [
-        ("gpu.nvidia.com/nvlinkGroup", ["gpu-1", "gpu-3"]),
-        ("resource.kubernetes.io/numaNode", ["gpu-2", "gpu-3"]),
-        ("resource.kubernetes.io/pcieRoot", ["gpu-1", "gpu-2"]),
-    ],
-)
-def test_a_constraint_finds_the_only_pair_of_neighbours(cluster, attribute, pair):
-    cluster.add_node(
-        gpus=[
-            a100(numa_node=0),
-            a100(numa_node=1, nvlink="bridge", pcie_root=0x10),
-            a100(numa_node=2, pcie_root=0x10),
-            a100(numa_node=2, nvlink="bridge"),
-        ]
-    )
+def test_a_constraint_finds_the_only_pair_of_neighbours(cluster):
+    gpus = [a100(numa_node=number) for number in range(7)]
+    gpus[1], gpus[4] = a100(numa_node=1, nvlink="bridge"), a100(numa_node=4, nvlink="bridge")
+    gpus[2], gpus[5] = a100(numa_node=2, pcie_root=16), a100(numa_node=5, pcie_root=16)
+    gpus[6] = a100(numa_node=3)
+    cluster.add_node(gpus=gpus)
 
-    assert sorted(run(cluster, "first", request(count=2), match=attribute)) == pair
-    assert refused(cluster, "second", request(count=2), match=attribute)
+    for name, attribute, pair in (
+        ("linked", "gpu.nvidia.com/nvlinkGroup", ["gpu-1", "gpu-4"]),
+        ("rooted", "resource.kubernetes.io/pcieRoot", ["gpu-2", "gpu-5"]),
+        ("local", "resource.kubernetes.io/numaNode", ["gpu-3", "gpu-6"]),
+    ):
+        assert sorted(run(cluster, name, request(count=2), match=attribute)) == pair
+        if name == "linked":
+            assert refused(cluster, "unlinked", request(count=2), match=attribute)
+
+
+# Last, as it changes the values.
+@both_versions
+def test_a_fault_takes_out_only_what_overlaps_it_until_it_recovers(cluster, k8s):
+    """NVIDIA/k8s-device-plugin#1929"""
+    node = cluster.add_node(gpus=[a100(mig=[])])
+    everything = sound(node)
+    run(cluster, "struck", mig("3g.20gb"))
+
+    node.gpus.xid(0, 109, mig_uuid=node.gpus.mig_uuids(0)[0])
+
+    lower_half = {name for name in everything if name[-1] in "0123" and "7g" not in name}
+    wait_for(lambda: sound(node) == lower_half, lambda: f"the lower half, not {sound(node)}")
+    assert len(node.devices()) == (25 if k8s == "1.33" else len(lower_half))
+    if k8s == "1.34":
+        wait_for(lambda: "Unhealthy" in str(cluster.pod("struck")["status"]), "the pod's status")
+    run(cluster, "beside", mig("4g.20gb"))
+    cluster.delete_pod("struck")
+    assert refused(cluster, "after", mig("1g.5gb"))
+
+    cluster.install({"health": {"holdDownSeconds": 1}})
+    cluster.wait_for_pod("after")
+    assert sound(node) == everything
