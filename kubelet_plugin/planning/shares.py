@@ -45,16 +45,18 @@ def plan_share(grant: Grant, group: Group, node: NodeFacts) -> SharePlan:
         _check_config(grant, group)
         if grant.shape.strategy == "TimeSlicing":
             return SharePlan(Share(), None)
+        parts = len(_same_request(grant, group.grants))
         if grant.shape.replicas is None:
+            # Kubernetes 1.34 can give one request several equal shares of a device.
             amounts = _consumed(grant)
+            together = Amounts(amounts.memory_mib * parts, min(amounts.compute * parts, 100), parts)
         else:
-            parts = len(_same_request(grant, group.grants))
-            amounts = equal_parts(grant.device, grant.shape.replicas, parts)
+            together = amounts = equal_parts(grant.device, grant.shape.replicas, parts)
         config = (group.sharing and group.sharing.mps_config) or MpsConfig()
         daemon = _shared_daemon(grant, node)
         if config.multi_user and not daemon.multi_user:
             raise mistake(f"is true, but {_BY_POLICY}", "multiUser")
-        limits = _lowered(amounts, config, grant)
+        limits = _lowered(together, config, grant)
     except ConfigError as error:
         raise group.refusal(error, grant) from None
     return SharePlan(
