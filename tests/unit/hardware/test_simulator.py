@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from dra_driver.models.partitions import Slot
+from dra_driver.problems import ProblemError
 from tests.rig.gpu import HardwareRefusal, SimulatedGpus, a100, t4
 
 
@@ -30,6 +32,26 @@ def smi(node, *arguments, **options):
 def test_impossible_mig_layouts_are_refused(tmp_path, shapes):
     with pytest.raises(HardwareRefusal):
         SimulatedGpus.create(tmp_path, [a100(mig=shapes)])
+
+
+def test_nvml_refuses_impossible_instances(make_node):
+    layout = ["3g.20gb@0", "1g.5gb+me@6"]
+    node = make_node(a100(mig=layout), a100())
+    monitor = node.start()
+
+    for gpu, profile_id, start, size, answer in (
+        (0, 19, 3, 1, "Insufficient Resources"),  # an overlap
+        (0, 20, 5, 1, "Insufficient Resources"),  # one set of media engines
+        (0, 19, 7, 1, "Invalid Argument"),  # no such placement
+        (0, 19, 4, 2, "Invalid Argument"),
+        (0, 99, 4, 1, "Invalid Argument"),
+        (1, 19, 0, 1, "Not Supported"),  # not in MIG mode
+    ):
+        slot = Slot(profile_id=profile_id, start=start, size=size)
+        with pytest.raises(ProblemError, match=answer):
+            monitor.create_instance(node.gpus.uuids[gpu], slot)
+
+    assert (node.gpus.gpu_instances(0), node.gpus.gpu_instances(1)) == (layout, [])
 
 
 def test_a_gpu_or_a_module_in_use_cannot_be_reset_or_unloaded(make_node):
