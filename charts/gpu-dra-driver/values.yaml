@@ -148,7 +148,8 @@ controller:
         capabilities:
           drop: [ALL]
       resources:
-        requests: {cpu: 10m, memory: 96Mi}
+        # Enough for 1,000 GPU nodes. For 5,000, ask for 256Mi: see docs/performance.md.
+        requests: {cpu: 10m, memory: 128Mi}
 
 kubeletPlugin:
   kubeletRegistrarDirectoryPath: /var/lib/kubelet/plugins_registry
