@@ -87,7 +87,7 @@ class Capabilities:
     def _probe(self, feature: Feature, node_name: str, node_uid: str) -> bool:
         if feature is Feature.ROOM_CHECK_FIXED:
             # The scheduler's own version cannot be read. GKE's minor version ends in a plus.
-            minor = self._client.request("GET", "/version").get("minor", "")
+            minor = str(self._client.request("GET", "/version").get("minor"))
             return minor.rstrip("+") != "34"
 
         def is_kept(*counter_sets: Json) -> bool:

@@ -82,7 +82,7 @@ class Plugin:
             plugin_folder=settings.plugin_folder,
             specs=specs,
         )
-        self._takeover_problems = lambda: remains.problems(store.all())
+        self._store, self._remains = store, remains
         preparer, self._loaded = assemble(
             machine=Machine(
                 name=settings.node_name,
@@ -208,7 +208,7 @@ class Plugin:
             pod = PluginPod(name=settings.pod_name, uid=settings.pod_uid)
         usable = hardware.files if hardware.inventory else None
         warnings = self._nodes.problems(usable) if usable else ()
-        warnings += self._takeover_problems()
+        warnings += self._remains.problems(self._store.all())
         status = gpu_node_status(hardware, blocking=blocking, warnings=warnings, pod=pod)
         self._status = status
         self._reporter.log_problems(status.problems)

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 MIB = 1 << 20
 
-_BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", 1)}
+_BINARY: dict[str, int] = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", 1)}
 _DECIMAL = dict(zip([*"num", "", *"kMGTPE"], range(-9, 19, 3), strict=True))
 # The bounds on digits keep a tenant's 1e999999999 from being worked out.
 _QUANTITY = re.compile(

@@ -58,9 +58,7 @@ class Workload:
         say(f"no image is pulled: in place of {images}, containers run on this machine's files")
         self._look_inside(progress, progress.pods)
         if self._daemon_pods():
-            say(
-                "these are the limits as given; only `make test-gpu` can show that they bite"
-            )
+            say("these are the limits as given; only `make test-gpu` can show that they bite")
         for manifest in self._latecomers:
             self._make_room_for(manifest, progress)
 
@@ -124,9 +122,7 @@ class Workload:
 
         wait_for(lambda: not remaining(), lambda: f"these to go: {', '.join(remaining())}")
         say("nothing is left in the cluster: no pod, claim or MPS Deployment")
-        say(
-            "nothing is left on the node: no daemon, CDI spec, record, mount or change to a GPU"
-        )
+        say("nothing is left on the node: no daemon, CDI spec, record, mount or change to a GPU")
 
     def _create(self, manifest):
         meta = manifest["metadata"]
