@@ -1,5 +1,6 @@
 """The `gpu-dra-controller` command."""
 
+import gc
 import logging
 
 from controller.service import Controller
@@ -18,6 +19,9 @@ log = logging.getLogger(__name__)
 def main() -> int:
     settings = read_settings()
     configure_logging(settings.log_verbosity)
+    # A page of a list is 200,000 objects with no cycle. By default the collector would go through
+    # them, and through all that is kept of the cluster, again and again.
+    gc.set_threshold(100_000)
     stop = stop_on_signal()
     try:
         controller = Controller(KubeClient(settings.kubeconfig), settings)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from dra_driver.kube.client import Json
 from dra_driver.models.inventory import Device, Fault, Inventory, MigDevice
@@ -29,6 +30,7 @@ def describe_device(device: Device, inventory: Inventory, faults: Iterable[Fault
     return {"name": device.name} | {key: value for key, value in fields.items() if value}
 
 
+@lru_cache(maxsize=256)
 def strict_semver(text: str | None) -> str | None:
     """`550.163.01` gives `550.163.1`, and `8.0` gives `8.0.0`. None if nothing can stand for it.
 
@@ -40,6 +42,7 @@ def strict_semver(text: str | None) -> str | None:
     return ".".join([*parts, "0", "0"][:3])
 
 
+@lru_cache(maxsize=256)
 def canonical_quantity(amount: int) -> str:
     """Spelled as the API server stores it, so that a stored slice equals the one that was sent."""
     base, suffixes = (1024, ("Ki", "Mi", "Gi", "Ti")) if amount % 1024 == 0 else (1000, "kMGT")
@@ -104,6 +107,8 @@ def _taints(faults: Iterable[Fault]) -> list[Json]:
 
 
 def _clip(text: str) -> str:
+    if len(text) <= _MAX_VALUE_BYTES and text.isascii():
+        return text
     return text.encode()[:_MAX_VALUE_BYTES].decode(errors="ignore")
 
 

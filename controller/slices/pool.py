@@ -42,7 +42,7 @@ class Slice:
     @cached_property
     def digest(self) -> str:
         content = [self.node_uid, self.slice_count, self.devices, self.counter_sets]
-        text = json.dumps(content, sort_keys=True)
+        text = json.dumps(content, sort_keys=True, check_circular=False)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def to_json(self, api_version: str, generation: int) -> Json:

@@ -153,10 +153,9 @@ def test_slices_go_with_the_plugin_and_the_gpunode_says_so(cluster):
     for node in (unready, removed):
         node.wait_for_no_slices()
     columns = ["false", "1", "550.163.01", "PluginGone"]
+    row = ("get", "gpunodes", removed.name, "--no-headers")
     wait_for(
-        lambda: (
-            cluster.plane.kubectl("get", "gpunodes", removed.name).stdout.split()[7:11] == columns
-        ),
+        lambda: cluster.plane.kubectl(*row).stdout.split()[1:5] == columns,
         "the GpuNode to be marked",
     )
     fields = f"involvedObject.name={unready.name},reason=PluginNotReady"
