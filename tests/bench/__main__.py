@@ -87,4 +87,7 @@ def _at_least(least):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except (RuntimeError, TimeoutError) as error:
+        sys.exit(f"The benchmark cannot go on: {error}")

@@ -6,6 +6,8 @@ import re
 import time
 from pathlib import Path
 
+WARM_UP = 20
+
 
 def timed_ms(action, *arguments):
     started = time.perf_counter()
@@ -13,7 +15,7 @@ def timed_ms(action, *arguments):
     return (time.perf_counter() - started) * 1000
 
 
-def interleaved(samplers, rounds, warm_up=20):
+def interleaved(samplers, rounds, warm_up=WARM_UP):
     """A list of samples for each sampler. They take turns, so that load hits them all alike."""
     samples = [[] for _ in samplers]
     for number in range(-warm_up, rounds):

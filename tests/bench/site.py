@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -101,6 +102,8 @@ class Service:
             return ""
 
     def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)  # a script may have started the real program
         self._servers.stop(self.name)
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import math
+import sys
 from functools import partial
 from statistics import median
 
 from tests.bench.floors import PrepareFloor
-from tests.bench.measuring import interleaved, percentile, resident_mib
+from tests.bench.measuring import WARM_UP, interleaved, percentile, resident_mib
 from tests.bench.plugin.caller import NAMESPACE, NAMESPACE_LABELS
 from tests.bench.plugin.process import PluginProcess
 from tests.bench.report import Row
@@ -45,22 +46,14 @@ def _row(plugin, work, figure, unit, floor=None, **targets):
     return Row(f"other plugin: {work}", figure, unit, floor)
 
 
-def _cycles(plugin):
+def _cycles(plugin, count):
     """Each time a claim that the plugin has not seen, as for a new pod."""
-    claims = iter(lambda: plugin.caller.allocate(plugin.devices[0]), None)
-    ready = []
-
-    def sample():
-        # In batches, or each prepare would meet the server still busy with that claim's writes.
-        if not ready:
-            ready.extend(itertools.islice(claims, 200))
-        return plugin.caller.cycle(ready.pop())
-
-    return sample
+    claims = [plugin.caller.allocate(plugin.devices[0]) for _ in range(count + WARM_UP)]
+    return lambda: plugin.caller.cycle(claims.pop())
 
 
 def _one_by_one(plugins, floor, count):
-    floors, *figures = interleaved([floor, *map(_cycles, plugins)], count)
+    floors, *figures = interleaved([floor, *(_cycles(each, count) for each in plugins)], count)
     usual = median(floors)
     for plugin, times in zip(plugins, figures, strict=True):
         work = "prepare a plain claim, median"
@@ -73,6 +66,8 @@ def _one_by_one(plugins, floor, count):
 
 
 def _eight_at_once(plugins, floor, count):
+    for few in (plugin for plugin in plugins if len(plugin.devices) < 8):
+        print(f"Eight at once is left out for {len(few.devices)} devices.", file=sys.stderr)
     plugins = [plugin for plugin in plugins if len(plugin.devices) >= 8]
     samplers = [
         partial(each.caller.cycle_together, list(map(each.caller.allocate, each.devices[:8])))
@@ -96,7 +91,7 @@ def _among_many(empty, crowded, options):
         device = f"{next(others)}-ts-{part}-of-{_CROWD}" if takes_shares else next(others)
         caller.prepare(caller.allocate(device, admin=not takes_shares))
     count = math.ceil(options.samples / 3)
-    none, many = map(median, interleaved([_cycles(empty), _cycles(crowded)], count))
+    none, many = map(median, interleaved([_cycles(empty, count), _cycles(crowded, count)], count))
     work = f"prepare with {_CROWD} claims already prepared"
     yield _row(crowded, work, many, "ms", none, most_times=1.5)
     crowded.service.metrics()

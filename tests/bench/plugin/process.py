@@ -1,6 +1,7 @@
 """A kubelet plugin as a plain process, known only by its env vars, its gRPC and its slices."""
 
 import itertools
+from pathlib import Path
 
 import grpc
 
@@ -65,7 +66,7 @@ class PluginProcess:
         return {name: str(path) for name, path in paths.items()} | more
 
     def _register(self):
-        for socket in (self._folder / "registry").glob("*.sock"):
+        for socket in filter(Path.is_socket, (self._folder / "registry").iterdir()):
             options = [("grpc.default_authority", "localhost")]
             with grpc.insecure_channel(f"unix:{socket}", options) as channel:
                 prefix = "/pluginregistration.Registration"
