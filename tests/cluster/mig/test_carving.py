@@ -78,7 +78,8 @@ def test_claims_are_carved_side_by_side_and_a_large_one_waits_for_them(cluster):
     assert seen[0][0] in str(daemon["spec"]["template"])
     assert refused(cluster, "full", mig("7g.40gb"))
 
-    node.gpus.add_process(seen[0][0], pid_on_its_node(cluster.container("half")), 2**30, mps=True)
+    pid = pid_on_its_node(cluster.container("half"))
+    node.gpus.add_process(seen[0][0], pid, 2**30, mps=True)
     metrics = scrape(cluster, "kubelet-plugin")
     assert by(metrics, "gpu_dra_memory_used_bytes", "workload_pod")["half"] == 2**30
     assert by(metrics, "gpu_dra_memory_limit_bytes", "claim")["half"] == 8 * 2**30
@@ -88,6 +89,8 @@ def test_claims_are_carved_side_by_side_and_a_large_one_waits_for_them(cluster):
 
     for name in ("half", "one", "two"):
         cluster.delete_pod(name)
+    assert node.gpus.gpu_instances(0) == ["3g.20gb@4"]  # until its process has let go
+    node.gpus.remove_process(pid)
     cluster.wait_for_pod("full")
     assert node.gpus.gpu_instances(0) == ["7g.40gb@0"]
     cluster.delete_pod("full")
