@@ -27,7 +27,8 @@ class Soak:
     def __init__(self, bench, seed):
         self._bench, self._random = bench, Random(seed)
         self._gpus = range(MIG_GPU)
-        self._offered = bench.node.wait_for_devices().keys()
+        wait_for(lambda: _is_whole(bench.node.slices()), "the node's slices")
+        self._offered = bench.node.devices().keys()
         self._controllers = bench.cluster.controllers()
         self.cycles, self.faults = Cycles(bench), Counter()
         self.samples = {"plugin": [], "controller": []}
@@ -114,3 +115,7 @@ class Soak:
         # The larger is the leader, whichever that is by now.
         controllers = [usage.at_rest(each) for each in self._controllers.values()]
         self.samples["controller"].append(usage.peak(controllers))
+
+
+def _is_whole(slices):
+    return slices and all(it["spec"]["pool"]["resourceSliceCount"] == len(slices) for it in slices)
