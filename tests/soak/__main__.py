@@ -61,7 +61,7 @@ def _summarise(soak):
 
 
 def _words(sample):
-    return f"{sample.memory_mib:g} MiB, {sample.threads} threads, {sample.descriptors} descriptors"
+    return "{:g} MiB, {:g} threads, {:g} descriptors".format(*sample)
 
 
 if __name__ == "__main__":

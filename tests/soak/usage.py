@@ -1,6 +1,7 @@
 """What a service holds, and whether that grows."""
 
 import contextlib
+import statistics
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -41,9 +42,10 @@ def peak(samples):
 
 
 def early_and_late(samples):
-    """The peaks of the first and of the last quarter."""
+    """The medians of the first and of the last quarter, as idle connections come and go."""
     quarter = max(1, len(samples) // 4)
-    return peak(samples[:quarter]), peak(samples[-quarter:])
+    parts = samples[:quarter], samples[-quarter:]
+    return [Usage(*map(statistics.median, zip(*part, strict=True))) for part in parts]
 
 
 def growth(samples):
