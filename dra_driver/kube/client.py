@@ -13,7 +13,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_bef
 from dra_driver.kube import errors
 from dra_driver.kube.decoding import decode
 from dra_driver.kube.resources import Resource
-from dra_driver.kube.transport import Json, Transport, error_for
+from dra_driver.kube.transport import JSON, Json, Transport, error_for
 
 __all__ = ["Json", "KubeClient", "Watch", "backoff_seconds"]
 
@@ -39,13 +39,21 @@ class KubeClient:
         self._transport = Transport(kubeconfig, context)
 
     def request(
-        self, method: str, path: str, body: Json | None = None, *, deadline: float | None = None
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        deadline: float | None = None,
+        accept: str = JSON,
     ) -> Json:
         end = time.monotonic() + DEFAULT_BUDGET_SECONDS if deadline is None else deadline
 
         def attempt() -> Json:
             timeout = max(0.1, min(_ATTEMPT_SECONDS, end - time.monotonic()))
-            response = self._transport.send(method, path, body=body, timeout_seconds=timeout)
+            response = self._transport.send(
+                method, path, body=body, timeout_seconds=timeout, accept=accept
+            )
             try:
                 return dict(decode(response.data))
             except (ValueError, TypeError) as error:
@@ -108,7 +116,10 @@ class KubeClient:
             query = _query(
                 labelSelector=labels, fieldSelector=fields, limit=_PAGE_SIZE, **{"continue": token}
             )
-            page = self.request("GET", resource.path(namespace) + query, deadline=deadline)
+            accept = _accept(resource, "PartialObjectMetadataList")
+            page = self.request(
+                "GET", resource.path(namespace) + query, deadline=deadline, accept=accept
+            )
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
@@ -195,8 +206,11 @@ class KubeClient:
             timeoutSeconds=random.randint(300, 600),
         )
         path = resource.path(namespace) + query
+        accept = _accept(resource, "PartialObjectMetadata")
         return Watch(
-            self._transport.send("GET", path, timeout_seconds=silence_seconds, stream=True)
+            self._transport.send(
+                "GET", path, timeout_seconds=silence_seconds, stream=True, accept=accept
+            )
         )
 
 
@@ -233,6 +247,10 @@ def _wait(state: RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     asked = error.retry_after_seconds if isinstance(error, errors.Unavailable) else 0
     return asked + backoff_seconds(state.attempt_number - 1)
+
+
+def _accept(resource: Resource, kind: str) -> str:
+    return f"{JSON};as={kind};g=meta.k8s.io;v=v1,{JSON}" if resource.metadata_only else JSON
 
 
 def _query(**values: Any) -> str:

@@ -13,6 +13,7 @@ from dra_driver import __version__
 from dra_driver.kube import errors
 
 Json = dict[str, Any]
+JSON = "application/json"
 # Asking for the token costs a tenth of a request, and one is renewed minutes before it expires.
 _TOKEN_SECONDS = 1.0
 
@@ -74,8 +75,9 @@ class Transport:
         timeout_seconds: float,
         body: Json | None = None,
         stream: bool = False,
+        accept: str = JSON,
     ) -> urllib3.BaseHTTPResponse:
-        headers = {"Accept": "application/json", "User-Agent": f"gpu-dra-driver/{__version__}"}
+        headers = {"Accept": accept, "User-Agent": f"gpu-dra-driver/{__version__}"}
         if body is not None:
             merge = method == "PATCH"
             headers["Content-Type"] = f"application/{'merge-patch+' if merge else ''}json"

@@ -21,7 +21,7 @@ class FakeApi(KubeClient):
         self.objects = {plural: {} for plural in plurals}
         self._serials = itertools.count()
 
-    def request(self, method, path, body=None, *, deadline=None):
+    def request(self, method, path, body=None, **_):
         step("api", changes=method != "GET")
         if path == "/apis/resource.k8s.io":
             return {"versions": [{"version": "v1"}]}
