@@ -10,10 +10,10 @@ _KINDS = ("pod", "pods", "po")
 
 
 def explain(
+    command: typer.Context,
     pod: Annotated[
         str, typer.Argument(metavar="POD", help="Its name, pod/NAME, or NAMESPACE/NAME.")
     ],
-    name_after_kind: Annotated[str | None, typer.Argument(hidden=True, metavar="")] = None,
     namespace: Annotated[
         str | None,
         typer.Option("--namespace", "-n", metavar="NAME", help="Default: the context's."),
@@ -31,9 +31,9 @@ def explain(
     from dra_driver.inspection.explain.verdict import explain_pod
 
     prefix, _, name = pod.rpartition("/")
-    if name_after_kind and pod in _KINDS:
-        name = name_after_kind
-    elif name_after_kind or not name:
+    if len(command.args) == 1 and pod in _KINDS:
+        name = command.args[0]
+    elif command.args or not name:
         raise typer.BadParameter("name one pod", param_hint="POD")
     if prefix and prefix not in _KINDS:
         namespace = prefix

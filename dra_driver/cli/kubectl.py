@@ -42,8 +42,8 @@ def connected(kubeconfig: str | None, context: str | None) -> Iterator[tuple["Cl
         _fail(f"there is no kubeconfig at {kubeconfig}")
     kubeconfig = find_kubeconfig(kubeconfig)
     try:
-        reader = ClusterReader(KubeClient(kubeconfig, context))
-        yield reader, default_namespace(kubeconfig, context)
+        namespace = default_namespace(kubeconfig, context)
+        yield ClusterReader(KubeClient(kubeconfig, context)), namespace
     except errors.Unavailable as error:
         _fail(f"{error}; check that `kubectl get pods` works with the same context")
     except (errors.ApiError, errors.CredentialsError, LookupFailed) as error:

@@ -1,5 +1,8 @@
 """The entry point of `gpu-dra`, which kubectl also finds as its plugin `kubectl gpu`."""
 
+import re
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,9 +17,11 @@ from dra_driver.cli.status import status
 from dra_driver.cli.uninstall import uninstall_check, uninstall_sweep
 from dra_driver.cli.validate import validate
 
+_KUBECTL_FLAG = re.compile(r"-n(?P<joined>.*)|--(?:namespace|context|kubeconfig)(?P<value>=.*)?")
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(status)
-app.command()(explain)
+app.command(context_settings={"allow_extra_args": True})(explain)  # for `explain pod NAME`
 app.command()(validate)
 app.command()(convert)
 app.command()(doctor)
@@ -42,8 +47,17 @@ def _global_options(
     """Check and look after the DRA driver for NVIDIA GPUs."""
 
 
+def command_first(words: list[str]) -> list[str]:
+    """As kubectl does, takes -n and the like before the command as well as after it."""
+    position = 0
+    while position < len(words) and (flag := _KUBECTL_FLAG.fullmatch(words[position])):
+        position += 1 if flag["value"] or flag["joined"] else 2
+    return [*words[position : position + 1], *words[:position], *words[position + 1 :]]
+
+
 def main() -> None:
-    app()
+    name = "kubectl gpu" if Path(sys.argv[0]).stem == "kubectl-gpu" else "gpu-dra"
+    app(command_first(sys.argv[1:]), prog_name=name)
 
 
 if __name__ == "__main__":

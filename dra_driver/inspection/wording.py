@@ -15,6 +15,8 @@ def size(amount: int) -> str:
 
 
 def capacity_amount(name: str, amount: int) -> str:
+    if amount == 0:
+        return f"no {name}"
     if name == "memory":
         return f"{size(amount)} of memory"
     return f"{amount}% of compute" if name == "compute" else f"{amount} {name}"

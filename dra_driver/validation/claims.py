@@ -9,7 +9,7 @@ from dra_driver.names import DRIVER_NAME
 from dra_driver.validation.api.devices import MOST_ENTRIES
 from dra_driver.validation.catalog import Catalog, Claim, Request
 from dra_driver.validation.published import ATTRIBUTES, CAPACITIES
-from dra_driver.validation.selection import check_selectors, is_misspelt_driver
+from dra_driver.validation.selection import check_selectors, is_misspelt_driver, likely_class
 from dra_driver.validation.sizes import amount, check_memory
 
 _PREFIX = f"{DRIVER_NAME}/"
@@ -34,8 +34,7 @@ def _check_class(node: Node, known: list[str]) -> Iterator[Remark]:
     name = node.text
     if name in known or name != name.lower():
         return
-    likely = DRIVER_NAME if is_misspelt_driver(name) else None
-    if name != f"v{DRIVER_NAME}" and (likely := likely or likely_spelling(name, known, 0.92)):
+    if name != f"v{DRIVER_NAME}" and (likely := likely_class(name, known, 0.92)):
         yield warning(node, f"is {quoted(name)} (did you mean {likely}?)")
 
 

@@ -1,6 +1,6 @@
 """What a list of selectors is known to select, and the names in it that no device has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dra_driver.cel.checker import Comparison, Lookup, Selector, compile_selector
 from dra_driver.cel.parser import CelError
@@ -28,6 +28,11 @@ def required_values(selectors: Node) -> dict[str, str]:
 def is_misspelt_driver(name: str) -> bool:
     near = likely_spelling(name, [DRIVER_NAME], cutoff=0.9) or name == "nvidia.com"
     return bool(near) and name not in (DRIVER_NAME, f"v{DRIVER_NAME}")
+
+
+def likely_class(name: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
+    """nvidia.com is as near to mig.nvidia.com, but means the other."""
+    return DRIVER_NAME if is_misspelt_driver(name) else likely_spelling(name, known, cutoff)
 
 
 def check_selectors(selectors: Node) -> Iterator[Remark]:

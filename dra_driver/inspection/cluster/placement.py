@@ -36,8 +36,8 @@ def read_marks(items: Iterator[Json]) -> dict[str, NodeMarks]:
 
 
 def _holds(requirement: Json, labels: dict[str, str]) -> bool:
-    value, operator = labels.get(requirement["key"]), requirement["operator"]
-    values = requirement.get("values") or ()
+    value, operator = labels.get(requirement["key"]), str(requirement["operator"])
+    values: list[str] = requirement.get("values") or []
     if operator in ("Exists", "DoesNotExist"):
         return (value is not None) == (operator == "Exists")
     if operator in ("In", "NotIn"):

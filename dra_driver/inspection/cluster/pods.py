@@ -57,7 +57,7 @@ class Pod:
     def entries(self) -> list[ClaimEntry]:
         statuses = self.status.get("resourceClaimStatuses") or ()
         made = {each["name"]: each.get("resourceClaimName") for each in statuses}
-        used = {use["name"] for each in self.containers for use in _resources(each, "claims")}
+        used = {use["name"] for it in self.containers for use in _resources(it).get("claims") or ()}
         entries = [
             ClaimEntry(
                 name=each["name"],
@@ -77,7 +77,7 @@ class Pod:
         return [
             (name, count)
             for container in self.containers
-            for name, size in dict(_resources(container, "limits")).items()
+            for name, size in (_resources(container).get("limits") or {}).items()
             if name.startswith(_DEVICE_RESOURCES) and (count := parse_quantity(size))
         ]
 
@@ -90,5 +90,5 @@ class Pod:
         return [(each["name"], each.get("state") or {}) for each in statuses]
 
 
-def _resources(container: Json, key: str) -> list[Json]:
-    return (container.get("resources") or {}).get(key) or []
+def _resources(container: Json) -> Json:
+    return container.get("resources") or {}

@@ -50,7 +50,7 @@ def test_not_enough_memory_names_who_holds_it(world):
         "  a gpu-0 has 9.5Gi of memory left, beside:",
         "    claim search/embed (pod embed): 20Gi of memory and 50% of compute",
         "    claim team/chat (pod chat): 10Gi of memory and 25% of compute",
-        "  Fix: ask for less, or wait for one of these pods to end",
+        "  Fix: wait for one of these pods to end, or ask for no more than is left",
         "",
         "The scheduler says: 0/1 nodes.",
     ]
@@ -77,9 +77,10 @@ def test_of_many_full_gpus_the_one_with_most_left_comes_first(world):
     assert "more lines" not in world.text("explain", "new", "-o", "wide")
 
 
-def test_a_misspelt_class(world):
+@pytest.mark.parametrize("typed", ["gpu.nvidia.co", "nvidia.com"])
+def test_a_misspelt_class(world, typed):
     world.add_node("a", status_of(a100()))
-    world.wait(request(device_class="gpu.nvidia.co"))
+    world.wait(request(device_class=typed))
 
     assert "(did you mean gpu.nvidia.com?)" in the_cause(world, "NoSuchClass")
 
@@ -99,13 +100,13 @@ def test_a_class_with_no_device_points_to_those_that_have_some(world):
             f"{OURS}.brand == 'Nvidia' && {OURS}.productName.contains('H100') && true",
             "NoDeviceMatches",
             f"`{OURS}.productName.contains('H100')` is false for the 2 devices of class "
-            "gpu.nvidia.com\ntheir productName is 'NVIDIA A100-SXM4-40GB' or 'Tesla T4'",
+            "gpu.nvidia.com\nproductName is 'NVIDIA A100-SXM4-40GB' or 'Tesla T4'",
         ),
         (
             f"{OURS}.productName == 'Tesla T4' && "
             "device.capacity['gpu.nvidia.com'].memory.isGreaterThan(quantity('20Gi'))",
             "NoDeviceMatches",
-            "for the 1 device that the rest allows\ntheir memory is 15Gi",
+            "for the 1 device that the rest allows\nmemory is 15Gi",
         ),
         (f"{OURS}.productname == 'T4'", "SelectorError", "(did you mean productName?)"),
         (f"{OURS}.nvlinkGroup == 'x'", "SelectorError", f"begin with `has({OURS}.nvlinkGroup) &&`"),
@@ -373,6 +374,15 @@ def test_a_tenant_gets_what_the_schedulers_message_tells(world, message, reason,
 
     assert words in the_cause(world, reason)
     assert "you may not list gpunodes" in world.text("explain", "new")
+
+
+@pytest.mark.parametrize(("tolerations", "blamed"), [([], True), ([{"operator": "Exists"}], False)])
+def test_a_node_with_no_gpu_does_not_hide_a_taint_from_a_tenant(world, tolerations, blamed):
+    message = "1 cannot allocate all claims, 1 node(s) had untolerated taint(s)."
+    world.wait(request(), message=message, tolerations=tolerations)
+    world.as_tenant()
+
+    assert list(causes(world)) == ["NodeExcluded"] * blamed + ["NoDeviceAvailable"]
 
 
 def test_a_tenant_is_told_of_a_misspelt_attribute(world):

@@ -3,7 +3,9 @@ import re
 import pytest
 import yaml
 
+from dra_driver.cli.main import command_first
 from dra_driver.inspection.cluster.kubeconfig import default_namespace
+from dra_driver.inspection.cluster.reader import LookupFailed
 from dra_driver.inspection.page import Page
 from dra_driver.models.gpu_node import GpuNodeStatus
 from dra_driver.problems import Problem
@@ -243,4 +245,18 @@ def test_the_namespace_is_the_contexts_as_kubectl_merges_files(tmp_path):
 
     assert default_namespace(files, None) == "of-b"
     assert default_namespace(files, "a") == "of-a"
-    assert default_namespace(files, "c") == "default"
+    with pytest.raises(LookupFailed, match="no context c; it has a and b"):
+        default_namespace(files, "c")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("-n a --context=b status -o wide", "status -n a --context=b -o wide"),
+        ("-na --kubeconfig explain explain p", "explain -na --kubeconfig explain p"),
+        ("--version", "--version"),
+        ("-n", "-n"),
+    ],
+)
+def test_kubectls_flags_may_come_before_the_command(typed, meant):
+    assert command_first(typed.split()) == meant.split()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from dra_driver.documents.remarks import suggestion
 from dra_driver.inspection.cluster.claims import (
     DeviceClass,
     Request,
@@ -12,7 +11,7 @@ from dra_driver.inspection.cluster.claims import (
 from dra_driver.inspection.cluster.nodes import NO_NODES, NOT_INSTALLED, GpuHost, gpu_name
 from dra_driver.inspection.cluster.pools import Offer
 from dra_driver.inspection.explain.case import Case
-from dra_driver.inspection.explain.scheduling.blind import from_the_scheduler
+from dra_driver.inspection.explain.scheduling.blind import from_the_scheduler, no_class
 from dra_driver.inspection.explain.scheduling.exclusion import exclusion
 from dra_driver.inspection.explain.scheduling.matching import Selection
 from dra_driver.inspection.explain.scheduling.search import Want
@@ -46,14 +45,7 @@ def _unknown_classes(
 ) -> Iterator[Finding]:
     ours = [name for name, each in classes.items() if each.may_be_ours]
     for request in (it for choices in requests for it in choices if it.class_name not in classes):
-        yield finding(
-            Reason.NO_CLASS,
-            f"{request} names the DeviceClass {request.class_name}, which does not exist"
-            + suggestion(request.class_name, classes),
-            f"set deviceClassName to {listed(ours, 8, 'or')}"
-            if ours
-            else "install the chart with deviceClasses.create=true",
-        )
+        yield no_class(request.class_name, ours)
     for name, _ in case.pod.device_limits:
         if not any(name in each.resources for each in classes.values()):
             yield finding(

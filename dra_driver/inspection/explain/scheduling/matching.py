@@ -197,7 +197,7 @@ def _values(tree: Expression, offers: Sequence[Offer]) -> Iterator[str]:
         if lookup.name:
             sections = (offer.as_variables()["device"][lookup.section] for offer in offers)
             values = {section[lookup.domain].get(lookup.name) for section in sections}
-            yield f"their {lookup.name} is {listed(sorted(map(_spelled, values)), 8, 'or')}"
+            yield f"{lookup.name} is {listed(sorted(map(_spelled, values)), 8, 'or')}"
 
 
 def _spelled(value: object) -> str:

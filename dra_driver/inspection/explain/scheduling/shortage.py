@@ -112,7 +112,7 @@ def _not_enough_left(where: str, offer: Offer, keys: list[Key], want: Want, room
     request = want.request
     left = listed(capacity_amount(key[2], room.left(key)) for key in sorted(keys, reverse=True))
     omitted = [key[2] for key in keys if key[2] not in (*request.capacity, "clients")]
-    remedy = f"ask for less, or {_WAIT}"
+    remedy = f"{_WAIT}, or ask for no more than is left"
     if omitted:
         remedy = f"set {listed(omitted)} in capacity.requests, as what is left out means all; "
         remedy += f"or {_WAIT}"
