@@ -27,7 +27,12 @@ class Site:
 
     def __init__(self, version):
         self.folder = Path(tempfile.mkdtemp(prefix="gpu-dra-"))
-        self.plane = ControlPlane(self.folder / "control-plane", version, api_only=True)
+        self.plane = ControlPlane(
+            self.folder / "control-plane",
+            version,
+            api_only=True,
+            feature_gates={"DRAAdminAccess": True},
+        )
         self.api = self.plane.api
 
     def __enter__(self):

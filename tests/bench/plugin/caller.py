@@ -10,8 +10,10 @@ from tests.bench.measuring import timed_ms
 from tests.rig.cluster import manifests
 
 NAMESPACE = "bench"
-# Lets a claim there have adminAccess.
-NAMESPACE_LABELS = {"resource.kubernetes.io/admin-access": "true"}
+# Lets a claim there have adminAccess, on Kubernetes 1.33 and on 1.34.
+NAMESPACE_LABELS = {
+    f"resource.{domain}.io/admin-access": "true" for domain in ("k8s", "kubernetes")
+}
 _CALL_SECONDS = 45
 _numbers = itertools.count(1)
 
