@@ -11,7 +11,7 @@ from controller.slices.stored import StoredSlice, read_slice
 from dra_driver.kube.client import Json, KubeClient
 from dra_driver.kube.informer import Informer
 from dra_driver.kube.resource_api import ResourceApi
-from dra_driver.kube.resources import GPU_NODES, NODES, PODS, Resource
+from dra_driver.kube.resources import GPU_NODES, NODE_METADATA, NODES, PODS, Resource
 from dra_driver.names import COMPONENT_LABEL, DRIVER_NAME, PLUGIN_COMPONENT
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class ClusterView:
         self._holdings = HoldingIndex()
         self._slices_by_node: dict[str, frozenset[StoredSlice]] = {}
         self._gpu_nodes = Informer(client, GPU_NODES, read_gpu_node, self._named_changed)
-        self._nodes = Informer(client, NODES, read_node, self._named_changed)
+        self._nodes = Informer(client, NODE_METADATA, read_node, self._named_changed)
         self._pods = Informer(
             client,
             PODS,
