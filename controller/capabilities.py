@@ -99,7 +99,7 @@ class Capabilities:
                 devices=({"name": "probe"} | _PROBES[feature],),
                 counter_sets=counter_sets,
             )
-            return feature in self._dry_run(probe)
+            return feature in self._dry_run(probe, feature)
 
         if feature is not Feature.COUNTERS:
             return is_kept()
@@ -107,7 +107,7 @@ class Capabilities:
         self.counters_stand_apart = not together and is_kept()
         return together or self.counters_stand_apart
 
-    def _dry_run(self, probe: Slice) -> frozenset[Feature]:
+    def _dry_run(self, probe: Slice, feature: Feature) -> frozenset[Feature]:
         resource = self._api.slices()
         try:
             answer = self._client.create(
@@ -116,6 +116,10 @@ class Capabilities:
         except (errors.Unavailable, errors.NotServed):
             raise
         except errors.ApiError as error:
+            # Without taints a faulty device just leaves. Other features decide a device's shape,
+            # which a passing refusal must not change.
+            if error.status != 422 and feature is not Feature.TAINTS:
+                raise
             level = logging.DEBUG if error.status == 422 else logging.WARNING
             log.log(level, "a dry run of a slice with a gated field was refused: %s", error)
             return frozenset()

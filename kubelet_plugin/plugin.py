@@ -37,7 +37,7 @@ from kubelet_plugin.takeover.rival import refuse_to_serve_beside_a_rival
 from kubelet_plugin.telemetry.calls import CallMetrics
 from kubelet_plugin.telemetry.claim_status import ClaimStatuses
 from kubelet_plugin.telemetry.node import NodeCollector
-from kubelet_plugin.wire.dra import DraService
+from kubelet_plugin.wire.dra import DraService, explain
 from kubelet_plugin.wire.health import HealthService
 from kubelet_plugin.wire.registration import RegistrationService
 from kubelet_plugin.wire.sockets import SocketServer
@@ -81,6 +81,7 @@ class Plugin:
             namespace=settings.takeover_namespace,
             plugin_folder=settings.plugin_folder,
             specs=specs,
+            processes=self._monitor.processes,
         )
         self._store, self._remains = store, remains
         preparer, self._loaded = assemble(
@@ -170,8 +171,8 @@ class Plugin:
                 self._sweeping.wake()
             self._registrar.ensure()  # second, since this is what makes the kubelet call
             self._socket_problem = None
-        except ProblemError as error:
-            self._socket_problem = error.problem
+        except (ProblemError, ApiError) as error:
+            self._socket_problem = explain(error)
         if self._socket_problem != before or self._service.serving != was_serving:
             self._reporting.wake()
 

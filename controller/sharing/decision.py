@@ -72,6 +72,9 @@ def decide(
     if any(it.shape.replicas is None for it in decision.sharing.values()):
         decision.needs_placeholder = not has(Feature.ROOM_CHECK_FIXED)
     _choose_carvable(inventory, decision, has)
+    for gpu in inventory.gpus:
+        if gpu.mig_enabled and gpu.can_be_whole and gpu.name in decision.carvable:
+            decision.notices += _passed_over(_by_policy(policies, labels, gpu.whole))
     return decision
 
 
@@ -84,6 +87,16 @@ def _choose_carvable(
                 decision.carvable.add(gpu.name)
             else:
                 decision.note(_NO_COUNTERS)
+
+
+def _passed_over(wanted: DeviceSharing | None) -> Iterator[Problem]:
+    if wanted:
+        yield Problem(
+            ControllerReason.CANNOT_SHARE,
+            f"{wanted.device} is carved on demand or given out whole, not as the policy "
+            f"{wanted.policy} says: it is in MIG mode",
+            "switch its MIG mode off while it is idle, or leave it out of the policy's devices",
+        )
 
 
 def _by_policy(

@@ -27,7 +27,7 @@ class Janitor:
         self._store, self._machine = preparer.store, preparer.machine
         self._daemons, self._releaser = preparer.daemons, preparer.releaser
         self._to_apply: set[str] = set()
-        self._complaints: dict[str, str] = {}
+        self._complaints: dict[tuple[str, str], str] = {}
 
     def driver_changed(self) -> None:
         """Its files may have moved, and a reload resets the GPUs' settings."""
@@ -42,19 +42,20 @@ class Janitor:
         records = self._store.all()
         in_use = self._machine.claims_in_use() if records else set()
         deployed = set(self._deployed())
+        # Not by name, which a deleted claim shares with its successor.
         jobs = {
-            str(record.ref): partial(self._tend, record.ref.uid, record.ref.uid in in_use, deployed)
-            for record in records
+            (ref.uid, str(ref)): partial(self._tend, ref.uid, ref.uid in in_use, deployed)
+            for ref in (record.ref for record in records)
         }
         recorded = {daemon.id for record in records for daemon in record.daemons}
         for daemon_id in (deployed | self._daemons.folders.ids()) - recorded:
-            jobs[daemon_id] = partial(self._remove_stray, daemon_id)
+            jobs[daemon_id, daemon_id] = partial(self._remove_stray, daemon_id)
         self._complaints = {key: text for key, text in self._complaints.items() if key in jobs}
         with ThreadPoolExecutor(4, "janitor") as pool:
             finished = list(pool.map(self._attempt, jobs, jobs.values()))
         return None if all(finished) else _RETRY_SECONDS
 
-    def _attempt(self, subject: str, job: Callable[[Call], bool]) -> bool:
+    def _attempt(self, subject: tuple[str, str], job: Callable[[Call], bool]) -> bool:
         try:
             finished = job(Call.lasting(_CALL_SECONDS))
         except Busy:
@@ -62,7 +63,7 @@ class Janitor:
         except (ProblemError, ApiError, OSError) as error:
             kind = error.problem.reason if isinstance(error, ProblemError) else type(error).__name__
             if self._complaints.get(subject) != kind:
-                log.warning("cannot tidy up yet: %s", error, extra={"claim": subject})
+                log.warning("cannot tidy up yet: %s", error, extra={"claim": subject[1]})
             self._complaints[subject] = kind
             return False
         self._complaints.pop(subject, None)

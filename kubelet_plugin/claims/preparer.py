@@ -125,7 +125,7 @@ class Preparer:
     def _has_lost_its_spec(self, record: PreparedClaim) -> bool:
         """Ours is written again at each prepare, but an adopted one cannot be."""
         remains = self.releaser.remains
-        return bool(record.adopted and remains and not remains.has_spec(record.ref.uid))
+        return bool(record.adopted and remains and not remains.has_specs(record))
 
     def _roll_back(self, record: PreparedClaim, call: Call) -> None:
         """So that the kubelet's retry starts afresh, and meets nobody's back-off."""

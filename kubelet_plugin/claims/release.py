@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 class AdoptedRemains(Protocol):
     """What another driver made for the claims that were adopted from it."""
 
-    def has_spec(self, uid: str) -> bool: ...
+    def has_specs(self, record: PreparedClaim) -> bool: ...
+    def is_in_use(self, record: PreparedClaim) -> bool: ...
     def remove(self, record: PreparedClaim, call: Call) -> None: ...
 
 
@@ -70,8 +71,10 @@ class Releaser:
         """For a record whose claim is gone. False while it is too soon, or a container runs."""
         uid = record.ref.uid
         due = self._due.setdefault(uid, time.monotonic() + self.grace_seconds)
-        is_early = time.monotonic() < due and record.boot_id == self.machine.boot_id
-        if is_early or uid in self.machine.claims_in_use():
+        is_current = record.boot_id == self.machine.boot_id
+        if (is_current and time.monotonic() < due) or uid in self.machine.claims_in_use():
+            return False
+        if is_current and record.adopted and self.remains and self.remains.is_in_use(record):
             return False
         self.release(record, call)
         log.info("released a claim that no longer exists", extra={"claim": str(record.ref)})

@@ -47,7 +47,7 @@ class Adopter:
             if is_uid(claim.uid) and not store.get(claim.uid)
             # The checkpoint is also the one source from which a lost record of it can be rebuilt.
             if claim.fingerprint not in (done or ())
-            or (claim.uid in lost and self.remains.has_spec(claim.uid))
+            or (claim.uid in lost and not self.preparer.specs.path(claim.uid).exists())
         ]
         if new or done is None:
             self._adopt(new, checkpoint, Call.lasting(_SECONDS))
@@ -59,14 +59,19 @@ class Adopter:
         machine, store = self.preparer.machine, self.preparer.store
         if not checkpoint.checksum_matches:
             self.announce(self._damaged("its checksum does not match", "was adopted as it is"))
-        inventory = machine.gpus.current(call.remaining_seconds).inventory or Inventory()
+        if any(claim.has_mig for claim in claims):
+            inventory = machine.driver(call).inventory  # which alone tells a MIG device's GPU
+        else:
+            inventory = machine.gpus.current(call.remaining_seconds).inventory or Inventory()
         names = self._names(call) if claims else {}
         for claim in claims:
             ref = names.get(claim.uid) or ClaimRef(uid=claim.uid, namespace="", name="")
-            # A reboot empties the folder of specs, which tells where the file does not.
-            guess = machine.boot_id if self.remains.has_spec(claim.uid) else ""
             daemon_ids = self.remains.daemon_ids(claim)
-            store.save(as_record(claim, ref, checkpoint.boot_id or guess, daemon_ids, inventory))
+            record = as_record(claim, ref, checkpoint.boot_id or "", daemon_ids, inventory)
+            # A reboot empties the folder of specs, which tells where the file does not.
+            if not record.boot_id and self.remains.has_specs(record):
+                record = record.model_copy(update={"boot_id": machine.boot_id})
+            store.save(record)
             self.preparer.salvager.lost.discard(claim.uid)
             log.info("adopted from NVIDIA's driver", extra={"claim": str(ref), "uid": ref.uid})
         if not self.preparer.salvager.lost:

@@ -64,6 +64,10 @@ class TheirClaim:
     # Differs if NVIDIA's plugin prepares the same claim once more, for other pods.
     fingerprint: str
 
+    @property
+    def has_mig(self) -> bool:
+        return any(choice.mig for group in self.groups for choice in group.devices or ())
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from dra_driver.kube.resources import DEPLOYMENTS
 from dra_driver.models.prepared import ID_PATTERN, PreparedClaim
 from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.mps_folders import Tmpfs
+from dra_driver.nvml.findings import GpuProcess
 from dra_driver.problems import Problem, ProblemError
 from kubelet_plugin.claims.calls import Call
 from kubelet_plugin.claims.effects import GpuOutOfReach
@@ -19,6 +21,8 @@ from kubelet_plugin.takeover.checkpoint import TheirClaim
 from kubelet_plugin.takeover.reasons import TakeoverReason
 
 _POLL_SECONDS = 0.25
+_BASE_KIND = "k8s.gpu.nvidia.com/device="
+_BASE_SPEC = "k8s.gpu.nvidia.com-device_base.yaml"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +31,20 @@ class Remains:
     namespace: str | None  # of NVIDIA's release
     plugin_folder: Path
     specs: CdiFiles
+    processes: Callable[[], Iterable[GpuProcess]]
     tmpfs: Tmpfs = field(default_factory=Tmpfs)
 
-    def has_spec(self, uid: str) -> bool:
-        return self._spec(uid).exists()
+    def has_specs(self, record: PreparedClaim) -> bool:
+        """Up to v25.8, a claim with no edits of its own has only devices of the base spec."""
+        own = self._spec(record.ref.uid)
+        ids = [it for device in record.devices for it in device.adopted_cdi_ids or ()]
+        files = {own.with_name(_BASE_SPEC) if it.startswith(_BASE_KIND) else own for it in ids}
+        return all(file.exists() for file in files or [own])
+
+    def is_in_use(self, record: PreparedClaim) -> bool:
+        """Its containers lack our mark, so only their work on the GPU gives them away."""
+        uuids = {device.uuid for device in record.devices}
+        return any(it.uuid in uuids and not _is_mps_server(it.pid) for it in self.processes())
 
     def daemon_ids(self, claim: TheirClaim) -> set[str]:
         """A prepare that was cut off has recorded none, but has made its folder."""
@@ -75,6 +89,13 @@ class Remains:
             raise
         except errors.ApiError as error:
             raise GpuOutOfReach.of(_out_of_reach(str(error))) from error
+
+
+def _is_mps_server(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/comm").read_bytes().startswith(b"nvidia-cuda-mps")
+    except OSError:
+        return False
 
 
 def _out_of_reach(why: str) -> Problem:

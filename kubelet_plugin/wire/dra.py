@@ -98,7 +98,7 @@ class DraService:
             try:
                 result = action(ref, Call(deadline))
             except Exception as error:
-                problem = _explain(error)
+                problem = explain(error)
                 unforeseen = problem.reason == ClaimReason.INTERNAL
                 log.warning("cannot %s: %s", verb, problem, extra=fields, exc_info=unforeseen)
                 self._metrics.failed(verb, problem.reason)
@@ -115,7 +115,7 @@ class DraService:
                 return list(pool.map(one, claims))
 
 
-def _explain(error: Exception) -> Problem:
+def explain(error: Exception) -> Problem:
     if isinstance(error, ProblemError):
         return error.problem
     if isinstance(error, errors.Unavailable):

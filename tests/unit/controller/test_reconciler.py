@@ -10,6 +10,7 @@ from controller.nodes.view import ClusterView
 from controller.publisher import FieldsDropped, Publisher, TooSoon
 from controller.reconciler import Reconciler, StaleView
 from controller.running.leader import NotLeader
+from controller.slices.features import Feature
 from dra_driver.kube import errors
 from dra_driver.kube.events import EventRecorder
 from dra_driver.kube.resource_api import ResourceApi
@@ -137,6 +138,29 @@ def test_where_taints_are_dropped_the_device_leaves_until_the_gate_is_switched_o
     world.reconcile()
 
     assert world.devices()["gpu-0"]["taints"]
+
+
+def test_a_refused_dry_run_is_not_taken_for_a_gate_that_is_off(world):
+    world.server.error = errors.ApiError("forbidden", 403)
+    with pytest.raises(errors.ApiError):
+        world.capabilities.has(Feature.CONSUMABLE_CAPACITY, "n", "uid")
+
+    world.server.error = None
+
+    assert world.capabilities.has(Feature.CONSUMABLE_CAPACITY, "n", "uid")
+
+
+def test_counters_stand_apart_where_the_server_refuses_them_beside_devices(world):
+    """As from Kubernetes 1.35."""
+
+    def admit(item, dry_run):
+        if {"devices", "sharedCounters"} <= item["spec"].keys():
+            raise errors.ApiError("only one of them may be set", 422)
+
+    world.server.admit = admit
+
+    assert world.capabilities.has(Feature.COUNTERS, "n", "uid")
+    assert world.capabilities.counters_stand_apart
 
 
 def test_servers_that_disagree_about_taints_cause_no_loop(world):

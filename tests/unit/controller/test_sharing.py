@@ -12,6 +12,7 @@ from controller.sharing.policies import read_policies
 from controller.slices.changes import plan_changes
 from controller.slices.features import Feature
 from controller.slices.pool import plan_pool
+from dra_driver.models.partitions import MigProfile, Partitioning
 from dra_driver.models.policies import CONFIG_LABEL
 from dra_driver.models.shapes import parse_name
 from tests.rig.claims import result
@@ -115,6 +116,17 @@ def test_what_cannot_be_shared_is_whole_and_says_why(gpu, policy, reason, words)
 
     assert list(pool.offer(policy, gates=False)) == ["gpu-0"]
     assert words in pool.notices[reason]
+
+
+def test_a_policy_wins_over_carving_unless_the_gpu_is_in_mig_mode():
+    profile = MigProfile(name="7g.40gb", id=0, most_instances=1, size=8, starts=(0,))
+    carvable = Partitioning(profiles=(profile,), changes_mode=True)
+    pool = Pool(a100(0, partitioning=carvable), a100(1, partitioning=carvable, mig_enabled=True))
+
+    offered = pool.offer(SLICED)
+
+    assert list(offered) == ["gpu-0-ts-1-of-2", "gpu-0-ts-2-of-2", "gpu-1-mig-7g40gb-0-0", "gpu-1"]
+    assert "gpu-1 is carved on demand" in pool.notices["CannotShare"]
 
 
 def test_a_label_that_names_no_policy_is_reported():

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from hypothesis import given, settings
@@ -6,9 +7,12 @@ from hypothesis import strategies as st
 
 from dra_driver.models.claims import ClaimRef
 from dra_driver.models.prepared import Phase
+from dra_driver.node_state.cdi_files import CdiFiles
 from dra_driver.node_state.records import decode_record, encode_record
+from dra_driver.nvml.findings import GpuProcess
 from kubelet_plugin.takeover.checkpoint import checksum, parse_checkpoint
 from kubelet_plugin.takeover.records import as_record
+from kubelet_plugin.takeover.remains import Remains
 from tests.rig.claims import gpu, inventory, mig_gpu, result
 from tests.rig.fetch.cache import CHECKOUT
 
@@ -65,6 +69,27 @@ def test_a_mig_device_is_found_whatever_its_old_name(identity):
     [device] = record.devices
     assert (device.uuid, device.gpu_uuid, device.adopted_cdi_ids) == ("MIG-1", "GPU-1", (*ids,))
     assert not record.instances  # so it is never destroyed
+
+
+def test_an_older_claim_lives_on_the_base_spec_and_shows_by_its_processes(tmp_path):
+    reply = {"DeviceName": "gpu-0", "CDIDeviceIDs": ["k8s.gpu.nvidia.com/device=gpu-0"]}
+    group = {"devices": [{"gpu": {"info": {"uuid": "GPU-0"}, "device": reply}}]}
+    status = {"allocation": {"devices": {"results": [result("gpu-0")]}}}
+    record = adopted({"status": status, "preparedDevices": [group]})
+    running = [GpuProcess(uuid="GPU-1", pid=os.getpid())]
+    remains = Remains(
+        client=None,
+        namespace=None,
+        plugin_folder=tmp_path,
+        specs=CdiFiles(tmp_path),
+        processes=lambda: running,
+    )
+    assert (remains.has_specs(record), remains.is_in_use(record)) == (False, False)
+
+    (tmp_path / "k8s.gpu.nvidia.com-device_base.yaml").touch()
+    running.append(GpuProcess(uuid="GPU-0", pid=os.getpid()))
+
+    assert (remains.has_specs(record), remains.is_in_use(record)) == (True, True)
 
 
 def test_a_prepare_that_was_only_begun_is_undone():
