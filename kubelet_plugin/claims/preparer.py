@@ -89,8 +89,8 @@ class Preparer:
 
     def write_spec(self, record: PreparedClaim, driver: Driver) -> None:
         if record.devices:
-            spec = self.builder.build(record, driver.files, driver.inventory)
-            self.specs.write(record.ref.uid, spec)
+            spec = self.builder.encode(record, driver.files, driver.inventory)
+            self.specs.write_encoded(record.ref.uid, spec)
 
     def _with_new_uuids(
         self, claim: Claim, old: PreparedClaim, driver: Driver, call: Call

@@ -48,6 +48,9 @@ class NodeCollector(Collector):
         for device in status.inventory.devices.values():
             is_faulty = any(fault.affects(device) for fault in status.faults)
             states["unhealthy" if is_faulty else "in_use" if device.uuid in held else "free",] += 1
+        # The place of a carved device keeps its fault when the device has gone.
+        existing = {device.uuid for device in status.inventory.devices.values()}
+        states["unhealthy",] += len({it.uuid for it in status.faults if it.slot} - existing)
         yield self._gauge("gpu_dra_devices", "GPUs and MIG devices.", states, "state")
 
     def _of_claims(self, records: list[PreparedClaim]) -> Iterator[Metric]:
