@@ -17,6 +17,7 @@ NOT_ROOT = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
 }
+CLAIM_IN_POD = "gpus"
 EXAMPLE_LIMITS = (50, "10G")
 _numbers = itertools.count(1)
 
@@ -37,7 +38,7 @@ def container(name, image=workloads.DEBIAN, request=None):
         "image": image,
         "command": ["sleep", "3600"],
         "securityContext": NOT_ROOT,
-        "resources": {"claims": [{"name": "gpus", "request": request}] if request else []},
+        "resources": {"claims": [{"name": CLAIM_IN_POD, "request": request}] if request else []},
     }
 
 
@@ -49,11 +50,10 @@ def whole_gpu_pod(name, *containers):
 
 
 def claim_and_pod(name, requests, containers):
-    # A 1.34 kubelet shows a claim's health only if the pod calls the claim by its own name.
-    claim = manifests.claim("gpus", requests=requests)
+    claim = manifests.claim(name, requests=requests)
     spec = {
         "terminationGracePeriodSeconds": 1,
-        "resourceClaims": [{"name": "gpus", "resourceClaimName": "gpus"}],
+        "resourceClaims": [{"name": CLAIM_IN_POD, "resourceClaimName": name}],
         "containers": list(containers),
     }
     return claim, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}

@@ -1,7 +1,7 @@
 """A GPU's health, through the kubelet's DRA health service."""
 
 from tests.e2e.driver import on_nodes
-from tests.e2e.tenant import container, whole_gpu_pod
+from tests.e2e.tenant import CLAIM_IN_POD, container, whole_gpu_pod
 
 pytestmark = on_nodes("gke-ubuntu")
 
@@ -12,9 +12,12 @@ def health_of(pod):
 
 
 def test_a_lost_gpu_shows_in_its_pods_status_until_it_is_sound_again(driver, tenant, other_tenant):
+    # A 1.34 kubelet shows a claim's health only if the pod calls the claim by its own name
+    # (kubernetes/kubernetes#134482). No other test does so: once restarted, that kubelet lists
+    # such a device twice, and the API server refuses the pod's status.
     victim, neighbour = (
-        owner.start(*whole_gpu_pod(name, container("user", request="gpu")))
-        for name, owner in (("victim", tenant), ("neighbour", other_tenant))
+        owner.start(*whole_gpu_pod(CLAIM_IN_POD, container("user", request="gpu")))
+        for owner in (tenant, other_tenant)
     )
     uuid = victim.gpu_uuids()["gpu"]
     driver.node.wait_for(
