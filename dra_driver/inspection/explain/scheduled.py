@@ -79,6 +79,9 @@ def troubles(case: Case) -> Iterator[Finding]:
         if host.report and host.report.plugin.ready:
             others = (it for it in host.problems if not any(text in it.message for text in said))
             yield from (passed_on(problem, host.name) for problem in others)
+        # Without its feature gate, the API server drops a claim's capacity and leaves no trace.
+        if any(parse_name(each.allocation.device)[1] is None for each in case.holdings):
+            yield from (passed_on(notice, host.name) for notice in host.notices)
     yield from _whole_by_surprise(case)
 
 

@@ -166,6 +166,14 @@ def test_a_claim_for_a_share_that_was_given_a_whole_gpu(world):
     assert verdict(world) == ("HasGpu", ["DeviceNotShared"])
 
 
+def test_a_pod_is_told_why_its_gpu_is_not_shared_as_the_policy_says():
+    world = World()
+    world.add_node("a", status_of(a100()), ANY_SIZE, lacks=["DRAConsumableCapacity"])
+    world.hold("new", "gpu-0")
+
+    assert verdict(world) == ("HasGpu", ["NoConsumableCapacity"])
+
+
 def test_a_limit_in_the_wrong_unit_is_pointed_out(world):
     tiny = manifests.mps(defaultPinnedDeviceMemoryLimit="10M")
     world.hold("new", "gpu-0", claim=manifests.claim("new", tiny))

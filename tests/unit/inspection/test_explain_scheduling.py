@@ -213,6 +213,13 @@ def test_requests_that_fit_alone_but_not_together(world):
     assert "a gpu-1: claim team/train" in the_cause(world, "RequestsDoNotFitTogether")
 
 
+def test_a_search_that_is_given_up_does_not_count_as_a_fit(world):
+    world.add_node("a", status_of(a100()), QUARTERS | {"replicas": 30})
+    world.wait(request("first", count=16), request("second", count=16))
+
+    assert "too many ways" in the_cause(world, "NoDeviceAvailable")
+
+
 def test_requests_whose_matches_are_on_different_nodes(world):
     world.add_node("a", status_of(a100()))
     world.add_node("b", status_of(a100(mig=1)))

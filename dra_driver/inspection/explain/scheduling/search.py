@@ -7,7 +7,7 @@ from dra_driver.inspection.cluster.claims import Constraint, Request
 from dra_driver.inspection.cluster.pools import Offer
 from dra_driver.inspection.explain.scheduling.room import Room, cost_of, is_tainted_for
 
-_MOST_STEPS = 50_000
+_MOST_STEPS = 20_000
 
 
 @dataclass(frozen=True)

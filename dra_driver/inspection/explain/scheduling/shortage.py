@@ -20,10 +20,10 @@ _WAIT = "wait for one of these pods to end"
 def shortages(
     host: GpuHost, wants: Sequence[Sequence[Want]], constraints: Sequence[Constraint]
 ) -> list[Finding]:
-    """None if the pod fits, or if that is too hard to tell."""
+    """Empty if the pod fits."""
     pool = host.pool or Pool()
     room = Room(pool, host.holdings)
-    if can_allocate(wants, constraints, room) is not False:
+    if can_allocate(wants, constraints, room):
         return []
     unserved = [choices for choices in wants if can_allocate([choices], (), room) is False]
     if unserved:
@@ -34,7 +34,14 @@ def shortages(
         if can_allocate(wants, constraints[:number], room) is False:
             when_idle = can_allocate(wants, constraints[:number], Room(pool, ())) is not False
             return [_unmet(constraint, host, wants, when_idle=when_idle)]
-    return []
+    return [
+        finding(
+            Reason.UNAVAILABLE,
+            "the requests can be combined in too many ways to tell whether they fit together",
+            "ask for fewer devices, or join like requests into one with a larger count",
+            [f"no way was found on {host.name}"],
+        )
+    ]
 
 
 def unhealthy(host: GpuHost, name: str) -> Finding:
