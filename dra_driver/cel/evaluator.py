@@ -52,7 +52,8 @@ def _member(tree: Expression, variables: Variables) -> Any:
 
 def _look_up(owner: Any, key: Any) -> Maybe:
     if isinstance(owner, dict) and isinstance(key, str | int):
-        return Maybe((owner[key],) if key in owner or isinstance(owner, Domains) else ())
+        entries: dict[Any, Any] = owner
+        return Maybe((entries[key],) if key in entries or isinstance(owner, Domains) else ())
     if isinstance(owner, list) and type(key) is int:
         return Maybe((owner[key],) if 0 <= key < len(owner) else ())
     raise mismatch("a lookup", owner, key)

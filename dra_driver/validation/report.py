@@ -23,7 +23,8 @@ class Report:
 
 def check_files(names: Iterable[str]) -> Report:
     """A file that cannot be read is one error, and what came before in it is still checked."""
-    documents, unreadable = [], []
+    documents: list[Document] = []
+    unreadable = []
     for name in names:
         before = len(documents)
         try:
