@@ -9,6 +9,7 @@ class ControllerReason(Reason):
     SLICE_REJECTED = "SliceRejected"
     POLICIES_INVALID = "SharingPoliciesInvalid"
     UNKNOWN_CONFIG = "UnknownSharingConfig"
+    NEAR_MISS = "PolicyMissesProduct"
     CANNOT_SHARE = "CannotShare"
     NO_CONSUMABLE_CAPACITY = "NoConsumableCapacity"
     NO_PARTITIONABLE_DEVICES = "NoPartitionableDevices"

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from controller.reasons import ControllerReason
 from controller.sharing.holdings import Holding
-from controller.sharing.policies import CONFIG_MAP, Policies
+from controller.sharing.mistakes import policy_notices
+from controller.sharing.policies import Policies
 from controller.slices.features import Feature
 from dra_driver.models.gpu_node import DeviceSharing
 from dra_driver.models.inventory import Device, Inventory
-from dra_driver.models.policies import CONFIG_LABEL, first_match
+from dra_driver.models.policies import first_match
 from dra_driver.models.shapes import Shape, is_volta_or_later, most_clients
 from dra_driver.problems import Problem
 
@@ -50,7 +51,7 @@ def decide(
     """`earlier` is the last decision's `sharing`. `has` is asked only where it matters."""
     decision = Decision(
         allocated_whole=frozenset(it.device for it in holdings if it.shape is None),
-        notices=list(_policy_notices(policies, labels)),
+        notices=list(policy_notices(policies, labels, inventory)),
     )
     for name, device in sorted(inventory.devices.items()):
         if device.mig and device.mig.carved:
@@ -113,28 +114,6 @@ def _by_policy(
         multi_user=policy.multi_user,
         shm_mib=policy.shm_size,
     )
-
-
-def _policy_notices(policies: Policies, labels: Mapping[str, str]) -> Iterator[Problem]:
-    if policies.mistake:
-        yield Problem(
-            ControllerReason.POLICIES_INVALID,
-            f"devices keep their shapes, as the ConfigMap {CONFIG_MAP} cannot be read: "
-            f"{policies.mistake}",
-            "correct the Helm value sharingPolicies, and run helm upgrade",
-        )
-        return
-    known = {it.node_selector.get(CONFIG_LABEL) for it in policies.rules}
-    if (named := labels.get(CONFIG_LABEL)) and named not in known:
-        choices = ", ".join(sorted(filter(None, known)))
-        yield Problem(
-            ControllerReason.UNKNOWN_CONFIG,
-            f"the node's label {CONFIG_LABEL}={named} names no sharing policy",
-            f"set the label to one of {choices}, or remove it"
-            if choices
-            else "turn the device plugin's config into policies with `gpu-dra convert`, "
-            "or remove the label",
-        )
 
 
 def _obstacle(

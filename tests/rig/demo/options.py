@@ -58,10 +58,12 @@ def read_options(env):
                 f"{scenario} uses {version}, but Kubernetes {k8s} serves {_SERVED[k8s]}; "
                 f"set K8S={other}"
             )
-    needs = _read_needs(scenario) if is_example else {}
+    needs = _read_needs(scenario)
     values_file = Path(env["VALUES"]).expanduser() if env.get("VALUES") else None
     if not values_file and "values" in needs:
         values_file = scenario.parent / "values" / needs["values"]
+        if not values_file.exists():  # a copy of an example
+            values_file = EXAMPLES / "values" / needs["values"]
     values = _read_values(values_file) if values_file else {}
     root = env.get("ROOT") or _root_for(values)
     if root not in LAYOUTS:
@@ -81,8 +83,8 @@ def read_options(env):
     )
 
 
-def _read_needs(example):
-    return dict(re.findall(r"^# demo: (\w+)=(\S+)$", example.read_text(), re.MULTILINE))
+def _read_needs(scenario):
+    return dict(re.findall(r"^# demo: (\w+)=(\S+)", _read_text(scenario), re.MULTILINE))
 
 
 def _read_gates(text, k8s):
@@ -111,17 +113,21 @@ def _find_scenario(name):
     raise DemoError(f"SCENARIO={name} is neither a file nor one of {', '.join(examples)}")
 
 
-def _read_documents(path):
+def _read_text(path):
     try:
         data = path.read_bytes()
         # Windows PowerShell's `>` writes UTF-16.
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-        return [each for each in yaml.load_all(text, _Loader) if each is not None]
+        return data.decode("utf-16" if is_wide else "utf-8-sig")
     except OSError as error:
         raise DemoError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise DemoError(f"{path} is not text in UTF-8 or UTF-16") from error
+
+
+def _read_documents(path):
+    try:
+        return [each for each in yaml.load_all(_read_text(path), _Loader) if each is not None]
     except yaml.YAMLError as error:
         detail = str(error).replace('in "<unicode string>", ', "")
         raise DemoError(f"{path} is not valid YAML: {detail}") from error

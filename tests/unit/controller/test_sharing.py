@@ -129,6 +129,17 @@ def test_a_policy_wins_over_carving_unless_the_gpu_is_in_mig_mode():
     assert "gpu-1 is carved on demand" in pool.notices["CannotShare"]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "is_reported"), [("a100", True), ("*A100*", False), ("A10", False), (4, False)]
+)
+def test_a_policy_that_names_a_part_of_the_product_is_reported(pattern, is_reported):
+    pool = Pool()
+
+    pool.offer(SLICED | {"devices": [pattern]})
+
+    assert ("PolicyMissesProduct" in pool.notices) == is_reported
+
+
 def test_a_label_that_names_no_policy_is_reported():
     pool, policy = Pool(), SLICED | {"nodeSelector": {CONFIG_LABEL: "sliced"}}
 
