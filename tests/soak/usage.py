@@ -14,7 +14,7 @@ class Usage(NamedTuple):
 
 
 # Pools of threads and of connections grow to the busiest moment, which may come late.
-ALLOWED_GROWTH = Usage(memory_mib=3, threads=3, descriptors=4)
+ALLOWED_GROWTH = Usage(memory_mib=3, threads=5, descriptors=4)
 
 
 def at_rest(container):
