@@ -1,12 +1,16 @@
 """A small HTTP server, and on it /healthz and /readyz for the kubelet's probes."""
 
+import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any, NamedTuple
+
+log = logging.getLogger(__name__)
 
 
 class Reply(NamedTuple):
@@ -54,6 +58,10 @@ def serve_http(
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         allow_reuse_address = True
         daemon_threads = True
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            if not isinstance(sys.exception(), OSError):  # which is a caller that gave up
+                log.exception("cannot answer an HTTP request")
 
     try:
         server = Server((address, port), Handler)

@@ -58,6 +58,8 @@ spec:
           readinessProbe:
             exec:
               command: ${readiness_probe}
+            # At once, it would slow the supervisor's start, and fail with a Warning Event.
+            initialDelaySeconds: 5
             periodSeconds: 10
             timeoutSeconds: 20
             failureThreshold: 1

@@ -9,6 +9,7 @@ from dra_driver.kube.client import Json, KubeClient
 from dra_driver.kube.resources import DEPLOYMENTS, DISRUPTION_BUDGETS, PODS, REPLICA_SETS, Resource
 from dra_driver.node_state.mps_folders import MpsFolders
 from dra_driver.problems import ProblemError
+from dra_driver.supervisor.marks import READY, is_held
 from dra_driver.supervisor.status import DaemonStatus, read_status
 from kubelet_plugin.claims.calls import Call
 from kubelet_plugin.mps.diagnosis import Diagnosis, diagnose, look, refusal, still_starting
@@ -85,7 +86,8 @@ class Daemons:
         next_look = time.monotonic() + min(_DIAGNOSE_SECONDS, call.remaining_seconds / 2)
         diagnosis = Diagnosis(still_starting(object_name(daemon_id), self._pod.namespace))
         since = time.monotonic()
-        while not self.status(daemon_id).ready:
+        ready_mark = self.folders.of(daemon_id).status / READY
+        while not is_held(ready_mark):
             if call.remaining_seconds <= 0:
                 raise StillStarting.of(diagnosis.problem)
             if (now := time.monotonic()) >= next_look:
