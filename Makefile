@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 3
 BIN := .venv/bin
 UV := VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/uv --quiet
 WIRE := kubelet_plugin/wire
@@ -11,8 +12,9 @@ LOCK := $(UV) pip compile --universal --python-version 3.11 --generate-hashes --
 demo: .venv/rig.installed
 	@$(BIN)/python -m tests.rig.demo
 
+# A file's tests stay in one worker, as they may share a cluster.
 test: .venv/dev.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
