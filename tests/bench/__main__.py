@@ -5,6 +5,7 @@ import compileall
 import os
 import shlex
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -87,6 +88,7 @@ def _at_least(least):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that its folders go too
     try:
         sys.exit(main(sys.argv[1:]))
     except (RuntimeError, TimeoutError) as error:

@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import dataclass
 
-from tests.bench.measuring import resident_mib, timed_ms
+from tests.bench.measuring import cpu_seconds, resident_mib, timed_ms
 from tests.bench.site import CONTROLLER_ACCOUNT
 
 PATIENCE_SECONDS = 1200
@@ -15,6 +15,7 @@ class Publication:
     seconds: float
     floor_seconds: float
     peak_mib: float
+    cpu_seconds: float
     newcomer_seconds: float  # from the report of a node that joined, to its slice
     queue_seconds: float  # from that report, to the last slice
 
@@ -48,10 +49,10 @@ def publish(site, fleet, model, size):
     served = time.perf_counter()
     controller.wait_for(lambda: fleet.slice_count() == size, "every slice", PATIENCE_SECONDS)
     ended = time.perf_counter()
-    peak_mib = resident_mib(controller.pid, peak=True)
+    used = resident_mib(controller.pid, peak=True), cpu_seconds(controller.pid)
     controller.stop()
     floor_seconds += _bare_loop(site, fleet, model, [*names[size // 2 :], newcomer])
-    return Publication(ended - started, floor_seconds, peak_mib, served - joined, ended - joined)
+    return Publication(ended - started, floor_seconds, *used, served - joined, ended - joined)
 
 
 def _bare_loop(site, fleet, model, names):

@@ -10,7 +10,7 @@ from statistics import median
 
 from tests.bench.controller.fleet import Fleet
 from tests.bench.controller.publishing import PATIENCE_SECONDS, model_slice, publish
-from tests.bench.measuring import cpu_seconds, interleaved, resident_mib, timed_ms
+from tests.bench.measuring import children, cpu_seconds, interleaved, resident_mib, timed_ms
 from tests.bench.plugin.caller import NAMESPACE
 from tests.bench.plugin.process import PluginProcess
 from tests.bench.report import Row
@@ -49,10 +49,14 @@ def _publishing(site, fleet, size):
     small = publish(site, fleet, model, tenth)
     fleet.delete_slices([each["metadata"]["name"] for each in site.api.list("resourceslices")])
     large = publish(site, fleet, model, size)
+    yield Row(f"publish {tenth:,} nodes of 8 GPUs", small.seconds, "s", small.floor_seconds)
     work = f"publish {size:,} nodes of 8 GPUs"
     yield Row(work, large.seconds, "s", large.floor_seconds, most_times=1.5)
     work = f"the same, against {tenth:,} nodes"
     yield Row(work, large.seconds, "s", small.seconds, most_times=10)
+    # The two sizes cannot take turns, so a change in load shows in that row, and less in this.
+    cpu = f"the controller's CPU time meanwhile, against {tenth:,} nodes"
+    yield Row(cpu, large.cpu_seconds, "s", small.cpu_seconds, most_times=10)
     yield Row("the controller's peak memory meanwhile", large.peak_mib, "MiB", most=400)
     yield Row(work, large.peak_mib, "MiB", small.peak_mib, most_times=10)
     work = "a node that joins meanwhile, against the rest of the queue"
@@ -107,6 +111,8 @@ def _changes(site, fleet):
 
     with contextlib.closing(response):
         yield lambda: timed_ms(change, next(nodes))
+        for name in list(faulty):
+            change(name)
 
 
 def _idle(site, controller, seconds):
@@ -116,6 +122,8 @@ def _idle(site, controller, seconds):
             plugin.caller.prepare(plugin.caller.allocate(device))
         time.sleep(5)  # for the writes that follow from those claims
         services = {"controller": controller, "plugin with its NVML child": plugin.service}
+        (child,) = children(plugin.service.pid)
+        child_before = cpu_seconds(child)
         writes, started = site.writes(), time.monotonic()
         before = {name: cpu_seconds(service.pid) for name, service in services.items()}
         while (left := started + seconds - time.monotonic()) > 0:
@@ -127,3 +135,5 @@ def _idle(site, controller, seconds):
         yield _writes(work, site.writes() - writes)
         for name, cpu in used.items():
             yield Row(f"{work}: {name}, of one core", 100 * cpu / seconds, "%", most=1)
+        share = 100 * (cpu_seconds(child) - child_before) / seconds
+        yield Row(f"{work}: of that the child, where the simulated NVML polls", share, "%")
