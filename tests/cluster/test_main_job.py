@@ -106,9 +106,9 @@ def test_the_demo_shows_a_gke_users_limits_from_both_containers():
 @pytest.mark.usefixtures("needs_root")
 def test_the_demo_fails_with_the_plugins_words_when_a_claim_is_refused(tmp_path):
     manifest = tmp_path / "too-much.yaml"
-    manifest.write_text((INPUTS / "mps-claim.yaml").read_text().replace(": 50", ": 150"))
+    manifest.write_text((INPUTS / "mps-claim.yaml").read_text().replace("10Gi", "100Gi"))
 
     result = run_demo(SCENARIO=str(manifest))
 
     assert result.returncode == 1
-    assert re.search("FailedPrepare.*defaultActiveThreadPercentage.*150", result.stderr)
+    assert re.search("FailedPrepare.*defaultPinnedDeviceMemoryLimit.*100Gi", result.stderr)
