@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
@@ -23,6 +22,7 @@ from kubelet_plugin.cdi.specs import SpecBuilder
 from kubelet_plugin.claims.assembly import assemble
 from kubelet_plugin.claims.janitor import Janitor
 from kubelet_plugin.claims.machine import Machine, node_not_found
+from kubelet_plugin.hardware.boot import read_boot_id
 from kubelet_plugin.hardware.monitor import Hardware, HardwareMonitor
 from kubelet_plugin.mps.daemons import Daemons
 from kubelet_plugin.mps.notifier import Notifier
@@ -87,7 +87,7 @@ class Plugin:
         preparer, self._loaded = assemble(
             machine=Machine(
                 name=settings.node_name,
-                boot_id=_boot_id(settings.driver.host_root),
+                boot_id=read_boot_id(settings.driver.host_root),
                 rules=settings.rules,
                 gpus=self._monitor,
                 view=self._cluster.node,
@@ -221,11 +221,3 @@ class Plugin:
         if not self._settings.pod_name:
             with suppress(ApiError):
                 self._report(_STOPPED)
-
-
-def _boot_id(host_root: Path) -> str:
-    path = "proc/sys/kernel/random/boot_id"
-    try:
-        return (host_root / path).read_text().strip()
-    except OSError:
-        return Path("/", path).read_text().strip()

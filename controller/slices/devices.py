@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from dra_driver.kube.client import Json
 from dra_driver.models.inventory import Device, Fault, Inventory, MigDevice
+from dra_driver.models.quantity import MIB
 from dra_driver.names import DRIVER_NAME
 
 _MAX_VALUE_BYTES = 64
 _MAX_ENTRIES = 32  # attributes and capacities together
 _MAX_TAINTS = 4  # before Kubernetes 1.35
-_MIB = 2**20
 
 
 def describe_device(device: Device, inventory: Inventory, faults: Iterable[Fault] = ()) -> Json:
@@ -84,7 +84,7 @@ def _attributes(device: Device, inventory: Inventory) -> Json:
 
 def _mig_amounts(mig: MigDevice) -> dict[str, int | None]:
     return {
-        "memory": None if mig.memory_bytes is None else mig.memory_bytes // _MIB * _MIB,
+        "memory": None if mig.memory_bytes is None else mig.memory_bytes // MIB * MIB,
         "multiprocessors": mig.multiprocessors,
         "copyEngines": mig.copy_engines,
         "decoders": mig.decoders,

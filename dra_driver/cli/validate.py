@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from dra_driver.inspection.wording import counted
+
 
 def validate(
     files: Annotated[
@@ -24,11 +26,7 @@ def validate(
         print(remark)
     levels = Counter(remark.level for remark in report.remarks)
     print(
-        f"{_counted(report.checked, 'object')} checked, {report.skipped} skipped: "
-        f"{_counted(levels['error'], 'error')}, {_counted(levels['warning'], 'warning')}"
+        f"{counted(report.checked, 'object')} checked, {report.skipped} skipped: "
+        f"{counted(levels['error'], 'error')}, {counted(levels['warning'], 'warning')}"
     )
     raise typer.Exit(1 if levels["error"] else 0)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

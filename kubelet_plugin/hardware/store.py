@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from dra_driver.models.base import Model
+from kubelet_plugin.hardware.boot import read_boot_id
 from kubelet_plugin.hardware.roster import Roster
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,10 @@ class RosterStore:
 
     def __init__(self, state_folder: Path, host_root: Path) -> None:
         self._path = state_folder / "health.json"
-        self._boot_id = _boot_id(host_root)
+        try:
+            self._boot_id = read_boot_id(host_root)
+        except OSError:
+            self._boot_id = ""
         self._saved: Roster | None = None
 
     def load(self) -> Roster:
@@ -55,12 +59,3 @@ class RosterStore:
             self._path.replace(self._path.with_suffix(".unreadable"))
         except OSError as error:
             log.warning("%s cannot be set aside: %s", self._path, error)
-
-
-def _boot_id(host_root: Path) -> str:
-    for root in (host_root, Path("/")):
-        try:
-            return (root / "proc/sys/kernel/random/boot_id").read_text().strip()
-        except OSError:
-            continue
-    return ""

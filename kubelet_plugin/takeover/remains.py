@@ -53,8 +53,9 @@ class Remains:
         return {it for it in ids if re.fullmatch(ID_PATTERN, it)}
 
     def problems(self, records: list[PreparedClaim]) -> tuple[Problem, ...]:
-        has_daemons = any(it.adopted and it.adopted.daemon_ids for it in records)
-        return (_out_of_reach("its namespace is not known"),) * (has_daemons and not self.namespace)
+        if self.namespace or not any(it.adopted and it.adopted.daemon_ids for it in records):
+            return ()
+        return (_out_of_reach("its namespace is not known"),)
 
     def remove(self, record: PreparedClaim, call: Call) -> None:
         assert record.adopted

@@ -4,24 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from dra_driver.models.prepared import PreparedClaim, PreparedDevice
 from dra_driver.models.shapes import parse_name
 from dra_driver.node_state.usage import claims_of_process
+from dra_driver.nvml.findings import GpuProcess
 from kubelet_plugin.node.pods import PodView
 
 # The systemd cgroup driver spells a UID with underscores.
 _POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
-
-
-class Process(Protocol):
-    @property
-    def uuid(self) -> str: ...
-    @property
-    def pid(self) -> int: ...
-    @property
-    def memory_bytes(self) -> int | None: ...
 
 
 class User(NamedTuple):
@@ -32,7 +24,7 @@ class User(NamedTuple):
 
 
 def memory_in_use(
-    processes: Iterable[Process],
+    processes: Iterable[GpuProcess],
     records: Iterable[PreparedClaim],
     pods: Iterable[PodView],
     proc: Path = Path("/proc"),

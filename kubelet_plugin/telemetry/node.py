@@ -13,10 +13,11 @@ from dra_driver.models.prepared import Phase, PreparedClaim
 from dra_driver.models.quantity import MIB
 from dra_driver.models.shapes import parse_name
 from dra_driver.names import DRIVER_NAME
+from dra_driver.nvml.findings import GpuProcess
 from dra_driver.supervisor.status import DaemonStatus
 from kubelet_plugin.node.pods import PodView
 from kubelet_plugin.telemetry.limits import limits_of
-from kubelet_plugin.telemetry.memory import Process, memory_in_use
+from kubelet_plugin.telemetry.memory import memory_in_use
 
 _Key = TypeVar("_Key", bound=tuple[str, ...])
 
@@ -27,7 +28,7 @@ class NodeCollector(Collector):
     status: Callable[[], GpuNodeStatus]
     records: Callable[[], Iterable[PreparedClaim]]
     pods: Callable[[], Iterable[PodView]]
-    processes: Callable[[], Iterable[Process]]
+    processes: Callable[[], Iterable[GpuProcess]]
     daemon_status: Callable[[str], DaemonStatus]
 
     def collect(self) -> Iterator[Metric]:
